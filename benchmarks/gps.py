@@ -1,0 +1,59 @@
+"""Stock GPyTorch models and training loops, as a user would write them."""
+
+from collections.abc import Callable
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import GaussianLikelihood
+from torch import Tensor, nn
+
+from gpytorch_baker import initialize_from_data
+from gpytorch_baker.variational import CopulaVariationalStrategy
+
+
+class ExactGP(gpytorch.models.ExactGP):
+    def __init__(self, x: Tensor, y: Tensor, kernel: Kernel) -> None:
+        super().__init__(x, y, GaussianLikelihood())
+        self.mean_module = gpytorch.means.ConstantMean()
+        self.covar_module = kernel
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+class SVGP(gpytorch.models.ApproximateGP):
+    def __init__(self, points: Tensor, kernel: Kernel) -> None:
+        distribution = gpytorch.variational.CholeskyVariationalDistribution(len(points))
+        super().__init__(CopulaVariationalStrategy(self, points, distribution))
+        self.mean_module = gpytorch.means.ConstantMean()
+        self.covar_module = kernel
+        self.likelihood = GaussianLikelihood()
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+def maximize(objective: Callable[[], Tensor], module: nn.Module, steps: int, lr: float) -> None:
+    optimizer = torch.optim.Adam(module.parameters(), lr=lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (-objective()).backward()
+        optimizer.step()
+
+
+def fit_exact(x: Tensor, y: Tensor, kernel: Kernel, steps: int, lr: float) -> ExactGP:
+    model = ExactGP(x, y, kernel)
+    initialize_from_data(model, x, y)
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    maximize(lambda: mll(model(x), y), model, steps, lr)
+    return model
+
+
+def fit_svgp(x: Tensor, y: Tensor, kernel: Kernel, steps: int, lr: float, num_inducing: int = 128) -> SVGP:
+    model = SVGP(x[:num_inducing], kernel)
+    initialize_from_data(model, x, y)
+    elbo = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=len(y))
+    maximize(lambda: elbo(model(x), y), model, steps, lr)
+    return model

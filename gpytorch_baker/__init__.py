@@ -1,0 +1,26 @@
+"""Random kernels for GPyTorch: BaKer-Nets' copula kernels and batch-normalized deep kernels (DKL-BN)."""
+
+from . import copulas, kernels, likelihoods, models, nn, settings, variational
+from .bridge import kl_divergence
+from .draws import redraw
+from .initialization import initialize_from_data
+from .prediction import Frozen, Prediction, freeze, predict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Frozen",
+    "Prediction",
+    "copulas",
+    "freeze",
+    "initialize_from_data",
+    "kernels",
+    "kl_divergence",
+    "likelihoods",
+    "models",
+    "nn",
+    "predict",
+    "redraw",
+    "settings",
+    "variational",
+]

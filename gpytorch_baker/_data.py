@@ -1,0 +1,107 @@
+"""Small tools for reading data and for running a user's model on it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.models import ApproximateGP, ExactGP
+from torch import Tensor, nn
+
+from ._checks import check_columns, check_tensor, dtype_of
+
+Inputs = Tensor | Sequence[Tensor]
+
+
+def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
+    """Check ``x``, a tensor or a tuple of them, and return the arguments of ``model``."""
+    is_tuple = isinstance(x, (tuple, list)) and len(x) > 0 and all(isinstance(part, Tensor) for part in x)
+    inputs = tuple(check_tensor(name, part) for part in (x if is_tuple else [x]))
+    if any(part.dim() == 0 for part in inputs):
+        raise ValueError(f"{name} must have a row for each point, but it is a scalar. Reshape it to 1 x 1.")
+    if isinstance(model, (ExactGP, ApproximateGP)):
+        inputs = tuple(part.unsqueeze(-1) if part.dim() == 1 else part for part in inputs)
+    if isinstance(model, ExactGP) and model.train_inputs is not None:
+        if len(inputs) != len(model.train_inputs):
+            raise ValueError(f"The model takes {len(model.train_inputs)} inputs: pass {name} as a tuple of as many.")
+        for part, train in zip(inputs, model.train_inputs, strict=True):
+            check_columns(part, train.size(-1), type(model).__name__)
+            check_tensor(name, part, train.dtype)
+    for part in inputs:
+        if part.is_floating_point():  # integers may be indices
+            check_tensor(name, part, dtype_of(model))
+    return inputs
+
+
+def row_dim(model: nn.Module, x: Tensor) -> int:
+    """The dimension of ``x`` that counts points: -2 for a GP, else 0, unless the model has a ``row_dim`` of its own."""
+    if hasattr(type(model), "row_dim"):
+        return model.row_dim(x)  # type: ignore[operator]
+    return x.dim() - 2 if isinstance(model, (ExactGP, ApproximateGP)) else 0
+
+
+def batch_inputs(batch: Tensor | Sequence[Tensor]) -> Tensor:
+    """The inputs in one batch of a ``DataLoader``, which may hold targets too."""
+    return check_tensor("A DataLoader's batch", batch[0] if isinstance(batch, (tuple, list)) else batch)
+
+
+def evaluate(output: object) -> None:
+    """Make the kernels behind a lazy result run."""
+    if isinstance(output, MultivariateNormal):
+        output.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2)
+
+
+def location_and_spread(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and standard deviation of each column of ``... x n x d``, as ``... x 1 x d``; a constant one gets 1."""
+    spread, location = torch.std_mean(x.double(), dim=-2, correction=0, keepdim=True)
+    constant = x.amax(-2, keepdim=True) == x.amin(-2, keepdim=True)
+    return location.to(x), spread.masked_fill(constant, 1.0).to(x)
+
+
+def fit_to(value: Tensor, like: Tensor) -> Tensor:
+    """Broadcast ``value`` to the shape of ``like``, averaging over the dimensions that ``like`` does not have."""
+    while value.dim() > like.dim():
+        value = value.mean(0)
+    for dim in range(-value.dim(), 0):
+        if value.size(dim) != like.size(dim):
+            value = value.mean(dim, keepdim=True)
+    return value.to(like).expand_as(like)
+
+
+def set_constrained(module: nn.Module, name: str, value: Tensor) -> None:
+    """Set the hyperparameter ``name`` to ``value``, or as near as its constraint allows, unless it is held fixed."""
+    raw = module.get_parameter(f"raw_{name}")
+    if not raw.requires_grad:
+        return
+    value = fit_to(value, raw)
+    constraint: Interval | None = getattr(module, f"raw_{name}_constraint", None)
+    if constraint is not None:
+        lower, upper = constraint.lower_bound, constraint.upper_bound
+        low = lower + 0.05 * torch.minimum(upper - lower, lower.abs())
+        high = upper - 0.05 * torch.minimum(upper - lower, upper.abs())
+        value = value.clamp(low.nan_to_num(-math.inf), high.nan_to_num(math.inf))
+        value = constraint.inverse_transform(value)
+    raw.data.copy_(value)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Run a block on a seeded global generator, and restore the generator afterwards."""
+    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed_all(seed)
+        yield
+
+
+@contextmanager
+def restoring_modes(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

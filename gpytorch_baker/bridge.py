@@ -1,0 +1,310 @@
+"""The prior-posterior bridge of BaKer-Nets: a variational distribution over pairs of frequencies."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import gpytorch
+import torch
+from torch import Tensor, nn
+
+from . import draws, settings
+from ._checks import check_option
+from ._ledger import Ledger, Penalty
+from .copulas import FAMILIES, Copula, GaussianCopula, IndependenceCopula
+
+POSTERIORS = ("full", "copula", "point", "prior")
+_MAX_EVALUATIONS_PER_DRAW = 100
+
+
+class KLTerms(NamedTuple):
+    """The two parts of a bridge's KL divergence, each of shape ``batch_shape``."""
+
+    marginals: Tensor
+    copula: Tensor
+
+
+class Bridge(draws.RandomModule, gpytorch.Module):
+    r"""A distribution :math:`q(\omega, \omega')` for each entry of a weight tensor, with one current draw.
+
+    .. math:: \omega = \mu + s z, \qquad \omega' = \mu' + s' z', \qquad (\Phi(z), \Phi(z')) \sim c_\theta
+
+    Frequencies are in units of the prior's scale, so the prior is two independent standard Normals, and
+
+    .. math:: KL(q \| p\, p') = KL(q_\omega \| p) + KL(q_{\omega'} \| p') + I(c_\theta).
+
+    The KL adds itself to GPyTorch's objectives. In training mode the draw changes after each optimizer step. Draws come
+    from a seed of the bridge's own, which is saved with it.
+
+    :param shape: The shape of the weight tensor, frequencies first.
+    :param batch_shape: The shape of a batch of independent bridges.
+    :param spectrum: The classic kernel whose spectrum is the prior.
+    :param copula: A family's name or class, or an instance to start from.
+    :param posterior: ``"full"`` learns locations, scales and copulas; ``"copula"`` keeps the marginals at the prior;
+        ``"point"`` learns the frequencies themselves, with no draws and no KL; ``"prior"`` learns nothing.
+    :param stationary: Tie :math:`\omega'` to :math:`\omega`.
+    :param kl_weight: The factor on the KL in an objective. 1 gives the ELBO.
+    :param initial_scale: Where :math:`s` starts, in (0, 1]. The locations start at random with variance
+        :math:`1 - s^2`, so that together the frequencies follow the prior.
+
+    >>> bridge = Bridge((16, 3), posterior="copula", copula=GaussianCopula(0.6))
+    >>> bridge().shape
+    torch.Size([2, 16, 3])
+    >>> round(bridge.kl_divergence().item() / 48, 4)  # -log(1 - 0.36) / 2
+    0.2231
+    """
+
+    _counters = ("_seed", "_due")
+    loc: Tensor | None
+    raw_scale: Tensor | None
+    raw_copula: Tensor | None
+    noise: Tensor
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        *,
+        batch_shape: Sequence[int] = (),
+        spectrum: str = "rbf",
+        copula: str | type[Copula] | Copula = "gaussian",
+        posterior: str = "full",
+        stationary: bool = False,
+        kl_weight: float = 1.0,
+        initial_scale: float = 0.3,
+    ) -> None:
+        super().__init__()
+        if not isinstance(stationary, bool):
+            raise TypeError(f"stationary must be True or False, but got {stationary!r}.")
+        if not 0 < initial_scale <= 1:
+            raise ValueError(f"initial_scale must lie in (0, 1], but got {initial_scale}.")
+        self.shape = torch.Size(shape)
+        self.spectrum = check_option("spectrum", spectrum, ["rbf"])
+        self.posterior = check_option("posterior", posterior, POSTERIORS)
+        self.stationary = stationary
+        self.kl_weight = kl_weight
+        self._ledger = Ledger()
+        self._due = self._trained = self._kl_is_read = False
+        self._evaluations = 0
+
+        full_shape = (*batch_shape, 1 if stationary else 2, *shape)
+        self._register("loc", torch.randn(full_shape) if posterior in ("full", "point") else None)
+        self._register("raw_scale", torch.full(full_shape, math.log(initial_scale)) if posterior == "full" else None)
+        if self.loc is not None and posterior == "full":
+            self.loc.data.mul_(math.sqrt(1 - initial_scale**2))
+        self._register_copula(copula, (*batch_shape, *shape))
+        self.register_buffer("noise", torch.zeros(full_shape), persistent=self.is_random)
+        self._draw(draws.new_seed())
+
+        if self.raw_scale is not None or self.raw_copula is not None:
+            self.register_added_loss_term("ledger")
+            self.update_added_loss_term("ledger", self._ledger)
+            self.register_prior("kl_prior", Penalty(), _owed_kl, _ignore_sample)
+
+    def _register(self, name: str, value: Tensor | None) -> None:
+        if value is not None and self.posterior == "prior":
+            self.register_buffer(name, value)
+        else:
+            self.register_parameter(name, None if value is None else nn.Parameter(value))
+
+    def _register_copula(self, copula: str | type[Copula] | Copula, shape: tuple[int, ...]) -> None:
+        start = copula if isinstance(copula, Copula) else None
+        if isinstance(copula, Copula):
+            self.family = type(copula)
+        elif isinstance(copula, type) and issubclass(copula, Copula):
+            self.family = copula
+        else:
+            self.family = FAMILIES[check_option("copula", copula, FAMILIES)]
+        is_coupled = not self.stationary and self.posterior != "point"
+        if start is not None and self.family is not IndependenceCopula and not is_coupled:
+            raise ValueError("With stationary=True or posterior='point' there is no copula to start. Leave copula out.")
+        if not is_coupled or (self.posterior == "prior" and start is None):
+            self.family = IndependenceCopula
+        if self.family is IndependenceCopula:
+            self._register("raw_copula", None)
+            return
+
+        raw = torch.zeros(()) if start is None else start.to_raw().detach()
+        try:
+            self._register("raw_copula", torch.empty(shape).copy_(raw))
+        except RuntimeError as error:
+            raise ValueError(f"The copula's parameter has shape {tuple(raw.shape)}; give it () or {shape}.") from error
+        if self.raw_scale is not None:
+            self.raw_scale.data.sub_(self._log_scale().data - self.raw_scale.data)
+
+    @property
+    def kl_weight(self) -> float:
+        return self._kl_weight
+
+    @kl_weight.setter
+    def kl_weight(self, value: float) -> None:
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"kl_weight must be a finite number of at least 0 (1 is the ELBO), but got {value!r}.")
+        self._kl_weight = float(value)
+
+    @property
+    def is_random(self) -> bool:
+        return self.posterior != "point"
+
+    @property
+    def pair_dim(self) -> int:
+        """The dimension that holds the two frequencies of a pair (one, if they are tied)."""
+        return -len(self.shape) - 1
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.noise.shape[: self.pair_dim]
+
+    @property
+    def copula(self) -> Copula:
+        """The current copulas, with batch shape ``batch_shape x shape``."""
+        return IndependenceCopula() if self.raw_copula is None else self.family.from_raw(self.raw_copula)
+
+    @property
+    def scale(self) -> Tensor:
+        """The standard deviation of each marginal: ``batch_shape x 2 x shape``."""
+        if self.raw_scale is None:
+            return torch.full_like(self.noise, float(self.is_random))
+        return self._log_scale().exp()
+
+    def _log_scale(self) -> Tensor:
+        assert self.raw_scale is not None
+        if self.family is not GaussianCopula:
+            return self.raw_scale
+        # A Gaussian pair is stored as its Cholesky factor [[a, 0], [c t, c]]: raw_scale is log (a, c), raw_copula is t.
+        first, second = self.raw_scale.unbind(self.pair_dim)
+        return torch.stack([first, second + self.copula.mutual_information()], self.pair_dim)
+
+    def _transform(self, noise: Tensor) -> Tensor:
+        if not self.is_random:
+            assert self.loc is not None
+            return self.loc.expand_as(noise)
+        if self.raw_copula is not None:
+            first, second = noise.unbind(self.pair_dim)
+            noise = torch.stack([first, self.copula.couple(first, second)], self.pair_dim)
+        return noise if self.loc is None else torch.addcmul(self.loc, self.scale, noise)
+
+    def sample(self, num_samples: int) -> Tensor:
+        """Fresh samples, ``num_samples x batch_shape x 2 x shape``. The current draw stays."""
+        return self._transform(torch.randn_like(self.noise.expand(num_samples, *self.noise.shape)))
+
+    def forward(self, prior_scale: Tensor | float = 1.0) -> Tensor:
+        """The current draw times ``prior_scale``: ``batch_shape x 2 x shape``, with 1 for 2 if stationary."""
+        self.refresh()
+        self._ledger.paid = False
+        frequencies = self._transform(self.noise) * prior_scale
+        if self.is_random and not self.training:
+            self.warn_of_single_draw()
+        elif self.is_random and frequencies.requires_grad:
+            frequencies.register_hook(self._on_gradient)
+        elif self.is_random and torch.is_grad_enabled():
+            self.spend()  # no backward pass will come here
+        return frequencies
+
+    def kl_terms(self) -> KLTerms:
+        """The KL divergence from the prior, split into the marginals' part and the copulas', before ``kl_weight``."""
+        marginals = copula = self.noise.new_zeros(self.batch_shape)
+        if self.loc is not None and self.raw_scale is not None:
+            log_variance = 2 * self._log_scale()
+            marginals = 0.5 * (self.loc.square() + log_variance.expm1() - log_variance).flatten(self.pair_dim).sum(-1)
+        if self.raw_copula is not None:
+            copula = self.copula.mutual_information().flatten(self.pair_dim + 1).sum(-1)
+        read = marginals if marginals.requires_grad else copula
+        if read.requires_grad:
+            read.register_hook(self._on_kl_gradient)
+        return KLTerms(marginals, copula)
+
+    def kl_divergence(self) -> Tensor:
+        """The KL divergence from the prior, before ``kl_weight``. Shape: ``batch_shape``."""
+        marginals, copula = self.kl_terms()
+        return marginals + copula
+
+    def mark_kl_paid(self) -> None:
+        """Keep the KL out of the objective that is being evaluated, because the caller adds it."""
+        self._ledger.paid = True
+
+    def refresh(self) -> None:
+        """In training mode, replace a draw that an optimizer step has ended."""
+        if self._due and self.training and settings.auto_redraw.on():
+            self._draw(self._seed + 1)
+
+    def redraw(self, seed: int, index: int | None = None) -> None:
+        self._warn_of_unread_kl()
+        self._draw(seed)
+
+    def end_draw(self) -> None:
+        self._due = True
+        self._warn_of_unread_kl()
+
+    def _draw(self, seed: int) -> None:
+        self._seed, self._due, self._evaluations = seed, False, 0
+        if self.is_random and not self.noise.is_meta:
+            # Always float32, so that a seed means the same in every dtype. Rebound, as a backward pass may be pending.
+            device = self.noise.device
+            generator = torch.Generator(device).manual_seed(seed)
+            with torch.inference_mode(False):
+                noise = torch.randn(self.noise.shape, generator=generator, dtype=torch.float32, device=device)
+                self.noise = noise.to(self.noise.dtype)
+
+    def _on_gradient(self, _: Tensor) -> None:
+        self._trained = True
+        self.spend()
+
+    def _on_kl_gradient(self, _: Tensor) -> None:
+        self._kl_is_read = True
+        self._evaluations += 1
+        if self._evaluations > _MAX_EVALUATIONS_PER_DRAW and self._trained and settings.auto_redraw.on():
+            self.warn_once(
+                "one draw",
+                f"One draw of the frequencies has been used for over {_MAX_EVALUATIONS_PER_DRAW} gradients, and a fit "
+                "to one draw does not carry over to others. Use a torch.optim optimizer (in BoTorch: "
+                "optimizer=fit_gpytorch_mll_torch), or call gpytorch_baker.redraw(model) after each update.",
+            )
+
+    def _warn_of_unread_kl(self) -> None:
+        if self._held or self._kl_is_read or not (self._trained and self.kl_weight):
+            return
+        if any(parameter.requires_grad for parameter in self.parameters()):
+            self.warn_once(
+                "unread KL",
+                "Random frequencies are being trained, but their KL divergence is not in the loss, so they will "
+                "overfit. Put their module inside the model that the objective was given, name it to the strategy "
+                "with extractor=, or add gpytorch_baker.kl_divergence(module) / num_data to the loss.",
+                draws._spent,
+            )
+
+    def _options(self) -> str:
+        return f"{self.spectrum}, {self.family.__name__}, posterior={self.posterior}, stationary={self.stationary}"
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.shape)}, {self._options()}, kl_weight={self.kl_weight}"
+
+
+def _owed_kl(bridge: Bridge) -> Tensor:
+    if bridge._ledger.settle():
+        return bridge.kl_weight * bridge.kl_divergence()
+    return bridge.noise.new_zeros(bridge.batch_shape)
+
+
+def _ignore_sample(bridge: Bridge, value: Any) -> None:
+    """BoTorch restarts a fit by setting each prior's target to a sample, and raises if it cannot."""
+
+
+def bridges(*modules: nn.Module) -> list[Bridge]:
+    """The distinct bridges in ``modules``."""
+    return [module for module in nn.ModuleList(modules).modules() if isinstance(module, Bridge)]
+
+
+def kl_divergence(model: nn.Module) -> Tensor:
+    """The sum of ``kl_weight`` times the KL divergence over the distinct bridges in ``model``, as a scalar.
+
+    GPyTorch's objectives already include this for the model that they were given. Add it, divided by the number of
+    training points, to a loss of your own.
+
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> kernel = BaKerKernel(2, kl_weight=0.5)
+    >>> torch.allclose(kl_divergence(kernel + kernel), 0.5 * kernel.kl_divergence())
+    True
+    """
+    terms = [bridge.kl_weight * bridge.kl_divergence().sum() for bridge in bridges(model)]
+    return torch.stack(terms).sum() if terms else next(model.parameters(), torch.zeros(())).new_zeros(())

@@ -1,0 +1,239 @@
+"""A start for any model that fits the scale of its data."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch import kernels
+from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
+from gpytorch.models import ApproximateGP, ExactGP
+from sklearn.cluster import kmeans_plusplus
+from torch import Tensor, nn
+
+from ._checks import check_columns, check_tensor
+from ._data import Inputs, as_inputs, evaluate, fit_to, location_and_spread, restoring_modes, row_dim, set_constrained
+from ._host import GaussianLikelihoodBase, VariationalStrategyBase, clear_caches, reset_variational_distribution
+from .draws import new_seed, random_modules
+
+MAX_ROWS = 2048
+DISTANCE_KERNELS = (
+    kernels.RBFKernel,
+    kernels.MaternKernel,
+    kernels.RQKernel,
+    kernels.RFFKernel,
+    kernels.PiecewisePolynomialKernel,
+)
+
+
+def initialize_from_data(
+    model: nn.Module, train_x: Inputs, train_y: Tensor | None = None, *, likelihood: Likelihood | None = None
+) -> None:
+    """Set a model's centres, scales, frequencies and inducing points from its training data. Call it before training.
+
+    At most 2,048 random rows go through the model once, and each part is set from what reaches it:
+
+    - this package's kernels and networks centre and scale their inputs, and draw new frequencies;
+    - RBF, Matern, RQ, RFF and piecewise polynomial kernels get lengthscales from the spread of their inputs;
+    - a variational strategy's inducing points are spread over its inputs (k-means++), and q(u) is set to the prior;
+    - for regression, a ``ConstantMean`` gets the targets' mean, ``ScaleKernel``s their variance, and a Gaussian
+      likelihood a tenth of it.
+
+    Hyperparameters with ``requires_grad=False`` stay. If anything raises, the model is left as it was.
+
+    :param train_x: The inputs, or a tuple of them for a model that takes several.
+    :param train_y: The targets: ``n``, or ``n x T``. They count as class labels if they are integers, or all lie in
+        {-1, 0, 1}, unless the likelihood says otherwise.
+    :param likelihood: The likelihood, if the model does not hold it.
+
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> kernel = BaKerKernel(1)
+    >>> initialize_from_data(kernel, torch.arange(1958.0, 2003.0))
+    >>> kernel.center.item()
+    1980.0
+    """
+    modules = random_modules(model)
+    if isinstance(model, kernels.Kernel) and isinstance(train_x, Tensor) and train_x.dim() == 1:
+        train_x = train_x.unsqueeze(-1)
+    inputs, targets = _sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)
+    likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
+    if targets is not None and not _is_regression(targets, likelihood):
+        targets = None
+
+    saved = copy.deepcopy(model.state_dict())
+    try:
+        with torch.no_grad(), restoring_modes(model):
+            if not model.training:
+                model.train()
+            _initialize_from_inputs(model, inputs, targets)
+            if targets is not None:
+                _initialize_from_targets(model, likelihood, targets)
+            for module in modules:
+                module.redraw(new_seed(), index=0)
+            clear_caches(model)
+            for strategy in _inducing_strategies(model):
+                reset_variational_distribution(strategy)
+    except BaseException:
+        model.load_state_dict(saved)
+        raise
+    finally:
+        clear_caches(model)
+
+
+def _sample_rows(
+    model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None
+) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """At most ``MAX_ROWS`` rows of the inputs, and of the targets as ``... x n x T``."""
+    dim = inputs[0].dim() - 2 if isinstance(model, kernels.Kernel) else row_dim(model, inputs[0])
+    num_rows = inputs[0].size(dim)
+    if num_rows == 0:
+        raise ValueError("train_x has no rows. Pass the training inputs.")
+    if y is not None:
+        if gpytorch.settings.observation_nan_policy.value() != "ignore" and isinstance(y, Tensor):
+            y = torch.where(y.isnan(), y.nanmean(), y) if y.is_floating_point() else y
+        shape = check_tensor("train_y", y).shape
+        if num_rows not in shape[-2:]:
+            raise ValueError(
+                f"train_x has {num_rows} rows, but train_y has shape {tuple(shape)}. Give each row a target."
+            )
+        y = y if len(shape) == dim + 2 and shape[-2] == num_rows or shape[-1] != num_rows else y.unsqueeze(-1)
+    if num_rows > MAX_ROWS:
+        rows = torch.randperm(num_rows, device=inputs[0].device)[:MAX_ROWS]
+        inputs = tuple(part.index_select(dim, rows) for part in inputs)
+        y = None if y is None else y.index_select(-2, rows)
+    return inputs, y
+
+
+def _is_regression(y: Tensor, likelihood: nn.Module | None) -> bool:
+    if likelihood is not None:
+        location_scale = (gpytorch.likelihoods.StudentTLikelihood, gpytorch.likelihoods.LaplaceLikelihood)
+        return y.is_floating_point() and isinstance(likelihood, (GaussianLikelihoodBase, *location_scale))
+    return y.is_floating_point() and not ((y == 0) | (y.abs() == 1)).all()
+
+
+def _inducing_strategies(model: nn.Module) -> list[VariationalStrategyBase]:
+    own = (gpytorch.variational.VariationalStrategy, gpytorch.variational.UnwhitenedVariationalStrategy)
+    return [module for module in model.modules() if isinstance(module, own)]
+
+
+def _initialize_from_inputs(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None) -> None:
+    """Run the model once, setting each part from its inputs just before it first uses them."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if hasattr(module, "initialize_from_inputs"):
+                stack.enter_context(_before_forward(module, functools.partial(_initialize_own, module, y)))
+            elif isinstance(module, DISTANCE_KERNELS):
+                stack.enter_context(_before_forward(module, functools.partial(_initialize_lengthscale, module)))
+            elif isinstance(module, kernels.InducingPointKernel):
+                stack.enter_context(_before_forward(module, functools.partial(_initialize_sparse_kernel, module)))
+        for strategy in _inducing_strategies(model):
+            strategy.variational_params_initialized.fill_(1)  # or it would run the prior on the old points first
+            stack.enter_context(_before_forward(strategy, functools.partial(_initialize_strategy, strategy)))
+        if isinstance(model, kernels.Kernel):
+            model(*inputs).diagonal(dim1=-1, dim2=-2)
+        else:
+            evaluate(model.forward(*inputs) if isinstance(model, ExactGP) else model(*inputs))
+
+
+@contextmanager
+def _before_forward(module: nn.Module, action: Callable[[Tensor], None]) -> Iterator[None]:
+    """Call ``action`` on the first input of ``module``. Hooks would not do: GPyTorch's modules skip them."""
+    forward, own = module.forward, vars(module).get("forward")
+    pending = [action]
+
+    def intercept(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if pending:
+            pending.pop()(x)
+        return forward(x, *args, **kwargs)
+
+    vars(module)["forward"] = intercept
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+def _initialize_own(module: Any, y: Tensor | None, x: Tensor) -> None:
+    module.initialize_from_inputs(x, y)
+
+
+def _initialize_lengthscale(kernel: kernels.Kernel, x: Tensor) -> None:
+    spread = location_and_spread(x)[1]
+    if kernel.ard_num_dims is None:
+        variance = x.double().var(-2, correction=0, keepdim=True).mean(-1, keepdim=True)
+        spread = variance.masked_fill(variance == 0, 1.0).sqrt()
+    set_constrained(kernel, "lengthscale", spread * 0.5 * x.size(-1) ** 0.5)
+
+
+def _initialize_strategy(strategy: VariationalStrategyBase, x: Tensor) -> None:
+    _spread_points(strategy.inducing_points, x)
+    evaluate(strategy.model.forward(x))  # so that the kernel meets the data before it meets the inducing points
+
+
+def _initialize_sparse_kernel(kernel: kernels.InducingPointKernel, x: Tensor) -> None:
+    _spread_points(kernel.inducing_points, x)
+    kernel.base_kernel(x, diag=True)
+
+
+def _spread_points(points: Tensor, x: Tensor) -> None:
+    """Move ``points`` (``... x m x d``) onto rows of ``x`` that lie far apart, or near them if there are too few."""
+    check_columns(x, points.size(-1), "With these inducing points, the model")
+    members = x.reshape(-1, *x.shape[-2:])
+    is_batched = x.shape[:-2] == points.shape[:-2] and not (members == members[0]).all()
+    chosen = [_spread_rows(rows, points.size(-2)) for rows in (members if is_batched else [members.flatten(0, 1)])]
+    points.data = torch.stack(chosen).view(points.shape) if is_batched else chosen[0].expand_as(points).clone()
+
+
+def _spread_rows(x: Tensor, count: int) -> Tensor:
+    rows = x.unique(dim=0)
+    location, spread = location_and_spread(rows)
+    if len(rows) < count:
+        copies = rows[torch.randint(len(rows), (count - len(rows),), device=x.device)]
+        return torch.cat([rows, copies + 0.1 * spread * torch.randn_like(copies)])
+    standardized = ((rows - location) / spread).double().cpu().numpy()
+    return rows[kmeans_plusplus(standardized, count, random_state=new_seed() % 2**32)[1]]
+
+
+def _initialize_from_targets(model: nn.Module, likelihood: nn.Module | None, y: Tensor) -> None:
+    location, spread = (value.squeeze(-2) for value in location_and_spread(y))  # ... x T
+    variance = spread.square()
+    if isinstance(likelihood, GaussianLikelihood):
+        set_constrained(likelihood.noise_covar, "noise", 0.1 * variance)
+    elif isinstance(likelihood, MultitaskGaussianLikelihood):
+        if likelihood.has_global_noise:
+            set_constrained(likelihood, "noise", 0.05 * variance.amin(-1, keepdim=True))
+        if likelihood.has_task_noise and likelihood.rank == 0:
+            set_constrained(likelihood, "task_noises", 0.05 * variance)
+
+    gps = [module for module in model.modules() if isinstance(module, (ExactGP, ApproximateGP))]
+    if len(gps) != 1:
+        return  # in a deep GP the targets say nothing of the hidden layers
+    if y.size(-1) == 1:
+        location, variance = location.squeeze(-1), variance.squeeze(-1)
+    if isinstance(getattr(gps[0], "variational_strategy", None), gpytorch.variational.LMCVariationalStrategy):
+        return  # its latent functions are not the targets
+    for child in gps[0].children():
+        if isinstance(child, gpytorch.means.ConstantMean):
+            set_constrained(child, "constant", location)
+        elif isinstance(child, gpytorch.means.MultitaskMean):
+            for task, mean in enumerate(child.base_means):
+                if isinstance(mean, gpytorch.means.ConstantMean):
+                    set_constrained(mean, "constant", location[..., task])
+        elif isinstance(child, kernels.Kernel):
+            _set_variance(child, variance)
+
+
+def _set_variance(kernel: nn.Module, variance: Tensor) -> bool:
+    """Share ``variance`` among the outermost ``ScaleKernel``s of a composite kernel. Return whether there was one."""
+    if isinstance(kernel, kernels.ScaleKernel):
+        set_constrained(kernel, "outputscale", fit_to(variance, kernel.raw_outputscale))
+        return True
+    if isinstance(kernel, kernels.AdditiveKernel):
+        return sum(_set_variance(term, variance / len(kernel.kernels)) for term in kernel.kernels) > 0
+    parts = kernel.kernels if isinstance(kernel, kernels.ProductKernel) else kernel.children()
+    return any(_set_variance(part, variance) for part in parts if isinstance(part, kernels.Kernel))

@@ -1,0 +1,94 @@
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
+from linear_operator import LinearOperator
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor
+
+from .._host import is_same_view
+from ..operators import FeatureOperator
+from ..weight_space import Weights, condition, noise_of
+from .bridged_kernel import BridgedKernel
+
+
+class FeatureKernel(BridgedKernel):
+    r"""A kernel :math:`k(x, y) = \Phi(x)^T \Phi(y)` that keeps its matrices in factored form."""
+
+    def _features(self, x: Tensor) -> Tensor:
+        """The features of centred inputs."""
+        raise NotImplementedError
+
+    def features(self, x: Tensor) -> Tensor:
+        """The features of the current draw, ``... x n x F``: ``features @ features.mT`` equals ``kernel(x)``."""
+        return self._features(self._centered(self._active(x) if isinstance(x, Tensor) else x))
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | FeatureOperator:
+        inputs = [self._centered(x) for x in ((x1,) if is_same_input(x1, x2) else (x1, x2))]
+        covariance = FeatureOperator(*map(self._features, inputs))
+        return covariance.diagonal() if diag else covariance
+
+    def prediction_strategy(self, *args: Any, **kwargs: Any) -> "FeaturePredictionStrategy":
+        return FeaturePredictionStrategy(*args, **kwargs)
+
+
+def is_same_input(x1: Tensor, x2: Tensor) -> bool:
+    """Whether one tensor can stand for both. Equal values are not enough if each needs a gradient of its own."""
+    if x1 is x2:
+        return True
+    if x1.requires_grad or x2.requires_grad:
+        return is_same_view(x1, x2)
+    return x1.dtype == x2.dtype and not x1.is_meta and torch.equal(x1, x2)
+
+
+class FeaturePredictionStrategy(DefaultPredictionStrategy):
+    """Predictions of an ``ExactGP`` from the posterior over the weights of its features."""
+
+    _weights: Weights | None = None
+
+    @property
+    def weights(self) -> Weights:
+        if self._weights is not None:
+            return self._weights
+        prior = self.train_prior_dist
+        features = prior.lazy_covariance_matrix.evaluate_kernel().left
+        return self._keep(condition(features, self.train_labels - prior.mean, noise_of(self.lik_train_train_covar)))
+
+    def _keep(self, weights: Weights) -> Weights:
+        self._weights = Weights(*map(Tensor.detach, weights)) if settings.detach_test_caches.on() else weights
+        return self._weights
+
+    @property
+    def _memoize_cache(self) -> dict[Any, Any]:
+        return vars(self).setdefault("_cache", {})
+
+    @_memoize_cache.setter
+    def _memoize_cache(self, cache: dict[Any, Any]) -> None:
+        # A variational model's fantasy resets this after its first prediction, then swaps in its own noise.
+        self._cache, self._weights = cache, None
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
+    ) -> tuple[Tensor, FeatureOperator]:
+        mean, root = self.weights.project(test_test_covar.evaluate_kernel().left)
+        return test_mean + mean, FeatureOperator(root)
+
+    def get_fantasy_strategy(
+        self,
+        inputs: list[Tensor],
+        targets: Tensor,
+        full_inputs: list[Tensor],
+        full_targets: Tensor,
+        full_output: MultivariateNormal,
+        **kwargs: Any,
+    ) -> "FeaturePredictionStrategy":
+        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
+        strategy = FeaturePredictionStrategy(full_inputs, full_output, full_targets, likelihood)
+        new = slice(self.num_train, None)
+        covariance = full_output.lazy_covariance_matrix[..., new, new].evaluate_kernel()
+        noise = noise_of(strategy.lik_train_train_covar).diagonal()[..., new]
+        residual = targets - full_output.mean[..., new]
+        strategy._keep(condition(covariance.left, residual, DiagLinearOperator(noise), self.weights))
+        return strategy

@@ -1,0 +1,5 @@
+"""Ready-made GPs."""
+
+from .dklbn import DKLBN
+
+__all__ = ["DKLBN"]

@@ -1,0 +1,99 @@
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
+from gpytorch.means import ConstantMean, Mean
+from gpytorch.models import ApproximateGP
+from gpytorch.variational import CholeskyVariationalDistribution
+from torch import Tensor
+
+from .._checks import check_count
+from ..nn import BatchNormExtractor
+from ..variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
+
+
+class DKLBN(ApproximateGP):
+    r"""A sparse variational GP on the features of a batch-normalized network (Lewandowski, DKL-BN).
+
+    Train it on minibatches with ``VariationalELBO``, call :func:`~gpytorch_baker.nn.collect_statistics`, then
+    :func:`~gpytorch_baker.predict`, which averages over the :math:`K` stored sets of statistics:
+
+    .. math:: \mathrm{Var}\, f_* = \frac{1}{K} \sum_k \sigma_k^2 + \frac{1}{K} \sum_k (\mu_k - \bar\mu)^2
+
+    :param num_inducing: The number of inducing points, which lie in feature space and are shared by the outputs.
+    :param num_outputs: 1 for a Bernoulli or Gaussian likelihood; the number of classes or tasks for a softmax or
+        multitask one, in which case the output is ``n x num_outputs``.
+    :param kernel: A kernel on ``extractor.num_features`` columns, unbatched or with batch shape ``[num_outputs]``.
+        Default: RBF, with a variance for each output.
+    :param mean: Default: a constant for each output.
+
+    >>> model = DKLBN(BatchNormExtractor.mlp(5, num_features=2), num_inducing=8, num_outputs=3)
+    >>> model(torch.randn(20, 5)).mean.shape
+    torch.Size([20, 3])
+    """
+
+    def __init__(
+        self,
+        extractor: BatchNormExtractor,
+        num_inducing: int = 64,
+        *,
+        num_outputs: int = 1,
+        kernel: Kernel | None = None,
+        mean: Mean | None = None,
+    ) -> None:
+        if not isinstance(extractor, BatchNormExtractor):
+            raise TypeError(
+                f"extractor must be a BatchNormExtractor, but got {type(extractor).__name__}. "
+                "Wrap the network: BatchNormExtractor(network, num_features=...)."
+            )
+        num_inducing, num_outputs = check_count("num_inducing", num_inducing), check_count("num_outputs", num_outputs)
+        batch_shape = torch.Size([num_outputs] if num_outputs > 1 else [])
+        if kernel is not None and not (isinstance(kernel, Kernel) and kernel.batch_shape in ((), batch_shape)):
+            raise ValueError(f"kernel must be a GPyTorch kernel, unbatched or with batch shape {list(batch_shape)}.")
+
+        like = extractor.means
+        points = torch.randn(num_inducing, extractor.num_features)
+        distribution = CholeskyVariationalDistribution(num_inducing, batch_shape=batch_shape)
+        strategy = CopulaVariationalStrategy(self, points, distribution).to(like)
+        if num_outputs > 1:
+            strategy = CopulaIndependentMultitaskVariationalStrategy(strategy, num_outputs)
+        super().__init__(strategy)
+        self.extractor = extractor
+        self.num_outputs = num_outputs
+        self.mean_module = ConstantMean(batch_shape=batch_shape).to(like) if mean is None else mean
+        self.covar_module = ScaleKernel(RBFKernel(), batch_shape=batch_shape).to(like) if kernel is None else kernel
+
+    def row_dim(self, x: Tensor) -> int:
+        return self.extractor.row_dim(x)
+
+    def forward(self, features: Tensor) -> MultivariateNormal:
+        """The GP's prior at points of the feature space."""
+        mean, covariance = self.mean_module(features), self.covar_module(features)
+        return MultivariateNormal(mean, covariance)
+
+    def __call__(self, inputs: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
+        # The network runs once, outside the kernel: two passes with different noise give an indefinite covariance.
+        features = self.extractor(inputs.unsqueeze(-1) if isinstance(inputs, Tensor) and inputs.dim() == 1 else inputs)
+        if self.num_outputs > 1 and features.dim() > 2:
+            features = features.unsqueeze(-3)
+        output = super().__call__(features, prior=prior, **kwargs)
+        if self.training and output.loc.requires_grad and features.size(-2) == self.num_outputs > 1:
+            self._guard_square_batch(output)
+        return output
+
+    def _guard_square_batch(self, output: MultivariateNormal) -> None:
+        """Warn in the backward pass, unless a likelihood that is safe on square batches has read ``output``."""
+        readers: list[Any] = []
+        output.safe_readers = readers
+
+        def check(_: Tensor) -> None:
+            if not readers:
+                self.extractor.warn_once(
+                    "square batch",
+                    f"This batch has as many rows as the model has outputs ({self.num_outputs}). GPyTorch's "
+                    "SoftmaxLikelihood transposes such a batch and so trains on the wrong labels: if you use it, "
+                    "replace it with gpytorch_baker.likelihoods.SoftmaxLikelihood. Other likelihoods are not affected.",
+                )
+
+        output.loc.register_hook(check)

@@ -1,0 +1,133 @@
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from gpytorch.models import ApproximateGP, ExactGP
+from torch import Tensor, nn
+
+from .._checks import check_count, warn
+from .._data import Inputs, as_inputs, batch_inputs, evaluate, row_dim, seeded
+from .._host import BatchNorm, clear_caches, replicate
+from ..draws import RandomModule, new_seed, random_modules
+from .extractor import BatchNormExtractor
+
+
+def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_size: int = 64, seed: int = 0) -> None:
+    r"""Store the draws of every :class:`BatchNormExtractor` in ``model``: the statistics of ``num_draws`` minibatches.
+
+    Draw :math:`k` is the mean and the (biased) variance that each batch-norm layer sees when minibatch :math:`B_k` goes
+    through the network, with dropout off. Call this after training. Nothing else in the model changes.
+
+    :param x: The training inputs, from which each minibatch is sampled without replacement, or a ``DataLoader``, whose
+        first batches are used as they come (so let it shuffle).
+    :param batch_size: The size of a minibatch, if ``x`` is a tensor. Use the one that the model was trained with.
+
+    >>> extractor = BatchNormExtractor.mlp(3, widths=[10], num_draws=8)
+    >>> collect_statistics(extractor, torch.randn(200, 3))
+    >>> extractor.means.shape
+    torch.Size([8, 10])
+    """
+    extractors = [module for module in random_modules(model) if isinstance(module, BatchNormExtractor)]
+    if not extractors:
+        raise ValueError("The model has no BatchNormExtractor, so nothing to collect. Wrap its network in one.")
+    if not any(extractor.drawn.any() for extractor in extractors):
+        warn("Every batch-norm layer is frozen, so all draws are equal. Train some of them in training mode.")
+    check_count("batch_size", batch_size, minimum=2)
+
+    replica = replicate(model).eval()
+    recorders = [_Recorder(module) for module in replica.modules() if isinstance(module, BatchNormExtractor)]
+    frequencies = [module for module in random_modules(replica) if not isinstance(module, BatchNormExtractor)]
+    for module in random_modules(replica):
+        RandomModule.hold(module)
+    with torch.no_grad(), seeded(check_count("seed", seed, minimum=0)):
+        for inputs in itertools.islice(_minibatches(model, x, batch_size), max(e.num_draws for e in extractors)):
+            for module in frequencies:
+                module.redraw(new_seed())
+            _run(replica, inputs)
+            for recorder in recorders:
+                recorder.finish_draw()
+
+    for extractor, recorder in zip(extractors, recorders, strict=True):
+        extractor.store_statistics(*torch.stack(recorder.draws[: extractor.num_draws], 1))
+        extractor._input_ndim = recorder.extractor._input_ndim
+    clear_caches(model)
+
+
+def _run(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Send the inputs through the model alone: a stock GP's ``__call__`` adds its training or inducing points."""
+    is_stock = type(model).__call__ in (ExactGP.__call__, ApproximateGP.__call__)
+    evaluate(model.forward(*inputs) if is_stock else model(*inputs))
+
+
+def _minibatches(model: nn.Module, x: Any, batch_size: int) -> Iterator[tuple[Tensor, ...]]:
+    if isinstance(x, torch.utils.data.DataLoader):
+        yield from _loader_batches(model, x)
+    inputs = as_inputs(model, x, "x")
+    dim = row_dim(model, inputs[0])
+    num_rows = inputs[0].size(dim)
+    if num_rows < 2:
+        raise ValueError(f"Batch-norm statistics need at least two rows, but got {num_rows}. Pass the training inputs.")
+    if num_rows <= batch_size:
+        warn(f"batch_size={batch_size} takes in all {num_rows} rows, so all draws are equal. Use a smaller one.")
+    while True:
+        rows = torch.randperm(num_rows, device="cpu")[:batch_size].to(inputs[0].device)
+        yield tuple(part.index_select(dim, rows) for part in inputs)
+
+
+def _loader_batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Tensor, ...]]:
+    """The loader's batches, epoch after epoch, less a short last one, whose statistics would be noisier."""
+    device = next(model.buffers()).device
+    size = 0
+    while True:
+        is_empty = True
+        for batch in loader:
+            x = batch_inputs(batch)
+            size = size or len(x)
+            if len(x) >= size:
+                is_empty = False
+                yield as_inputs(model, x.to(device), "A DataLoader's batch")
+        if is_empty:
+            raise ValueError("The DataLoader gave no full batch. Pass one over the training inputs.")
+
+
+class _Recorder:
+    """Puts a copy of an extractor on batch statistics, and notes those that its layers see."""
+
+    def __init__(self, extractor: BatchNormExtractor) -> None:
+        self.extractor = extractor
+        self.layers = list(extractor.norm_layers().values())
+        self.draws: list[Tensor] = []
+        self.seen: dict[nn.Module, Tensor] = {}
+        self.has_run = False
+        extractor.training = True
+        extractor.register_forward_hook(lambda *_: setattr(self, "has_run", True))
+        for layer, is_drawn in zip(self.layers, extractor.drawn.tolist(), strict=True):
+            if is_drawn or layer.running_mean is None:
+                layer.training, layer.track_running_stats = True, False
+                layer.register_forward_pre_hook(self._record)
+
+    def _record(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        x = args[0].to(self.extractor.means.dtype)
+        variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
+        moments = torch.stack([mean, variance])
+        if not moments.isfinite().all():
+            raise ValueError("The network gives NaN or infinite values. Train it again with a lower learning rate.")
+        if not torch.allclose(self.seen.setdefault(layer, moments), moments):
+            raise ValueError(
+                "A batch-norm layer runs on two different inputs in one pass, so it has no single set of statistics. "
+                "Give each use a layer of its own."
+            )
+
+    def _moments(self, layer: BatchNorm) -> Tensor:
+        if layer in self.seen:
+            return self.seen[layer]
+        if layer.running_mean is not None and layer.running_var is not None:
+            return torch.stack([layer.running_mean, layer.running_var])
+        return self.extractor.means.new_tensor([[0.0], [1.0]]).expand(2, layer.num_features)  # it never runs
+
+    def finish_draw(self) -> None:
+        if not self.has_run:
+            raise ValueError("The model did not run its extractor. Pass the extractor itself, with its own inputs.")
+        self.draws.append(torch.cat([self._moments(layer) for layer in self.layers], -1))
+        self.seen = {}

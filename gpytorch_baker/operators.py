@@ -1,0 +1,148 @@
+"""Covariance matrices held as products of features, and their solves in float64."""
+
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator, to_dense, to_linear_operator
+from linear_operator.operators import (
+    DiagLinearOperator,
+    LowRankRootAddedDiagLinearOperator,
+    LowRankRootLinearOperator,
+    RootLinearOperator,
+)
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+
+class FeatureOperator(LinearOperator):
+    r"""The matrix :math:`\Phi_1 \Phi_2^T`, or :math:`\Phi \Phi^T` if only one factor is given.
+
+    It stays in this form when scaled or added to another of its kind, and becomes a :class:`WoodburyOperator` when
+    noise is added. It is no ``RootLinearOperator``, because a dense matrix plus one of those runs a Cholesky
+    factorization and an SVD, which are slow and can fail.
+
+    :param left: ``... x n x F``
+    :param right: ``... x m x F``
+
+    >>> FeatureOperator(torch.ones(2, 3)).to_dense()
+    tensor([[3., 3.],
+            [3., 3.]])
+    """
+
+    def __init__(self, left: Tensor, right: Tensor | None = None) -> None:
+        self.factors: tuple[Tensor, ...] = (left,)
+        if right is not None:
+            batch_shape = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+            self.factors = tuple(factor.expand(*batch_shape, -1, -1) for factor in (left, right))
+        super().__init__(*self.factors)
+        self.left, self.right = self.factors[0], self.factors[-1]
+        self.is_symmetric = right is None
+
+    def _size(self) -> torch.Size:
+        return torch.Size([*self.left.shape[:-1], self.right.size(-2)])
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.left @ (self.right.mT @ rhs)
+
+    def _transpose_nonbatch(self) -> "FeatureOperator":
+        return FeatureOperator(*reversed(self.factors))
+
+    def _diagonal(self) -> Tensor:
+        return (self.left * self.right).sum(-1)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> "FeatureOperator":
+        return FeatureOperator(*(factor.expand(*batch_shape, -1, -1) for factor in self.factors))
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        if not (isinstance(row_index, slice) and isinstance(col_index, slice)):
+            return super()._getitem(row_index, col_index, *batch_indices)
+        left = self.left[(*batch_indices, row_index)]
+        if self.is_symmetric and row_index == col_index:
+            return FeatureOperator(left)
+        return FeatureOperator(left, self.right[(*batch_indices, col_index)])
+
+    def _get_indices(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Tensor:
+        return (self.left[(*batch_indices, row_index)] * self.right[(*batch_indices, col_index)]).sum(-1)
+
+    def to_dense(self) -> Tensor:
+        return self.left @ self.right.mT
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        return RootLinearOperator(self.left) if self.is_symmetric else super().root_decomposition(method=method)
+
+    def mul(self, other: Any) -> LinearOperator:
+        if isinstance(other, Tensor) and other.shape[-2:].numel() == 1 and (other.is_meta or (other > 0).all()):
+            return FeatureOperator(*(factor * other.sqrt() for factor in self.factors))
+        return super().mul(other)
+
+    def _mul_matrix(self, other: Tensor | LinearOperator) -> LinearOperator:
+        return to_linear_operator(self.to_dense() * to_dense(other))
+
+    def add_diagonal(self, diag: Tensor) -> LinearOperator:
+        return self + super().add_diagonal(diag).linear_ops[1]
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator) and self.is_symmetric:
+            return WoodburyOperator(LowRankRootLinearOperator(self.left), other)
+        if isinstance(other, RootLinearOperator) and not isinstance(other, DiagLinearOperator):
+            other = FeatureOperator(other.root.to_dense())
+        if not isinstance(other, FeatureOperator):
+            return super().__add__(other)
+        batch_shape = torch.broadcast_shapes(self.batch_shape, other.batch_shape)
+        first, second = self._expand_batch(batch_shape), other._expand_batch(batch_shape)
+        left = torch.cat([first.left, second.left], -1)
+        if self.is_symmetric and other.is_symmetric:
+            return FeatureOperator(left)
+        return FeatureOperator(left, torch.cat([first.right, second.right], -1))
+
+
+class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
+    r""":math:`\Phi \Phi^T + D`, solved through the smaller of :math:`I + \Psi^T \Psi` and :math:`I + \Psi \Psi^T`.
+
+    Here :math:`\Psi = D^{-1/2} \Phi`. The algebra is in float64: in float32 it fails at ordinary noise levels.
+    """
+
+    def evaluate_kernel(self) -> "WoodburyOperator":
+        return self
+
+    def _factorize(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        r""":math:`D^{-1/2}` as a column, :math:`\Psi` (None if it is not tall), and the Cholesky factor."""
+        weight = self._diag_tensor.diagonal().double().rsqrt().unsqueeze(-1)
+        psi = self._linear_op.root.to_dense() * weight
+        if psi.size(-1) < psi.size(-2):
+            return weight, psi, identity_plus_cholesky(psi.mT @ psi)
+        return weight, None, identity_plus_cholesky(psi @ psi.mT)
+
+    def _solve(self, rhs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        weight, psi, factor = self._factorize()
+        white = rhs * weight
+        if psi is None:
+            return (weight * torch.cholesky_solve(white, factor)).to(rhs.dtype)
+        return (weight * (white - psi @ torch.cholesky_solve(psi.mT @ white, factor))).to(rhs.dtype)
+
+    def inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
+    ) -> tuple[Tensor | None, Tensor | None]:
+        weight, psi, factor = self._factorize()
+        inv_quad = log_determinant = None
+        if inv_quad_rhs is not None:
+            white = weight * (inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs)
+            half = torch.linalg.solve_triangular(factor, white if psi is None else psi.mT @ white, upper=False)
+            inv_quad = half.square().sum(-2) if psi is None else white.square().sum(-2) - half.square().sum(-2)
+            inv_quad = (inv_quad.sum(-1) if reduce_inv_quad else inv_quad).to(self.dtype)
+        if logdet:
+            half_logdet = factor.diagonal(dim1=-1, dim2=-2).log().sum(-1) - weight.log().sum((-1, -2))
+            log_determinant = (2 * half_logdet).to(self.dtype)
+        return inv_quad, log_determinant
+
+
+def identity_plus_cholesky(gram: Tensor) -> Tensor:
+    """The lower Cholesky factor of the identity plus ``gram``."""
+    return psd_safe_cholesky(gram + torch.eye(gram.size(-1), dtype=gram.dtype, device=gram.device))
+
+
+def dense_float64(covariance: LinearOperator) -> Tensor:
+    """``covariance`` as a float64 matrix. Features are multiplied in float64, so the result stays positive definite."""
+    covariance = covariance.evaluate_kernel()
+    is_factored = isinstance(covariance, (FeatureOperator, WoodburyOperator))
+    return (covariance.double() if is_factored else covariance).to_dense().double()

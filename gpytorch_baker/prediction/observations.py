@@ -1,0 +1,214 @@
+"""What each kind of likelihood makes of the latent moments. Tensors here are ``K x ... x n x T``."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from gpytorch import likelihoods
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator.operators import DiagLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor, nn
+
+from .._checks import check_tensor
+from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
+from ..likelihoods import softmax_logits
+from .posteriors import Moments
+
+NUM_SOFTMAX_SAMPLES = 512
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(128)
+
+
+class Observations:
+    """Each method raises ``self.reason`` unless a subclass can answer it."""
+
+    def __init__(self, latent: Moments, reason: str) -> None:
+        self.latent = latent
+        self.reason = reason
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and variance of an observation under each draw."""
+        raise ValueError(self.reason)
+
+    def log_probs(self) -> Tensor:
+        """The log probability of each class under each draw: ``K x ... x n x C``."""
+        raise ValueError(self.reason)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The log density of each row of ``y`` under each draw: ``K x ... x n``."""
+        raise ValueError(self.reason)
+
+    def _as_outputs(self, y: Tensor) -> Tensor:
+        shape = self.latent.mean.shape[1:]
+        _check_shape(y, shape if shape[-1] > 1 else shape[:-1], 2 if shape[-1] > 1 else 1)
+        return (y if shape[-1] > 1 else y.unsqueeze(-1)).to(self.latent.mean)
+
+
+def _check_shape(y: Tensor, shape: torch.Size, num_event_dims: int) -> None:
+    if y.shape not in (shape, shape[-num_event_dims:]):
+        raise ValueError(f"y must have shape {tuple(shape)}, one target per test point, but got {tuple(y.shape)}.")
+
+
+class Gaussian(Observations):
+    """:param noise: The covariance of the noise, ``... x n x T x T``."""
+
+    def __init__(self, latent: Moments, noise: Tensor) -> None:
+        super().__init__(latent, "A Gaussian likelihood has no classes. Use mean, observed_variance or interval.")
+        self.noise = noise
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        return self.latent.mean, self.latent.variance + self.noise.diagonal(dim1=-1, dim2=-2)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        mean, variance, covariance = self.latent
+        covariance = (variance.diag_embed() if covariance is None else covariance) + self.noise
+        factor = psd_safe_cholesky(covariance)
+        white = torch.linalg.solve_triangular(factor, (self._as_outputs(y) - mean).unsqueeze(-1), upper=False)
+        log_scale = factor.diagonal(dim1=-1, dim2=-2).log()
+        return -(0.5 * white.squeeze(-1).square() + log_scale + 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+class Classes(Observations):
+    def __init__(self, latent: Moments) -> None:
+        super().__init__(latent, "Class labels have no variance or interval. Use probs, or observed=False.")
+        self._log_probs: Tensor | None = None
+
+    def _integrate(self) -> Tensor:
+        raise NotImplementedError
+
+    def log_probs(self) -> Tensor:
+        if self._log_probs is None:
+            self._log_probs = self._integrate()
+        return self._log_probs
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        log_probs = self.log_probs()
+        _check_shape(y, log_probs.shape[1:-1], 1)
+        labels, num_classes = y.long().to(log_probs.device), log_probs.size(-1)
+        if ((y.to(labels.device) != labels) | (labels < 0) | (labels >= num_classes)).any():
+            raise ValueError(f"y must hold class labels from 0 to {num_classes - 1}. Recode them.")
+        return log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+class Probit(Classes):
+    def _integrate(self) -> Tensor:
+        score = self.latent.mean / (1 + self.latent.variance).sqrt()
+        return torch.special.log_ndtr(torch.cat([-score, score], -1))
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        zero, one = self.log_probs().exp().split(1, -1)
+        return one, zero * one
+
+
+class Softmax(Classes):
+    """Integrates with one set of quasi-random points for all rows, so that a row does not depend on the others."""
+
+    def __init__(self, latent: Moments, likelihood: likelihoods.SoftmaxLikelihood) -> None:
+        super().__init__(latent)
+        self.likelihood = likelihood
+        softmax_logits(likelihood, latent.mean[:0])
+
+    def _integrate(self) -> Tensor:
+        mean, variance, covariance = self.latent
+        engine = torch.quasirandom.SobolEngine(mean.size(-1), scramble=True, seed=0)
+        half = torch.special.ndtri(engine.draw(NUM_SOFTMAX_SAMPLES // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
+        points = torch.cat([half, -half]).to(mean)
+        roots = variance.sqrt() if covariance is None else psd_safe_cholesky(covariance)
+        pieces = []
+        for centre, root in _row_chunks(mean, roots):
+            f = centre.unsqueeze(-2) + (points * root.unsqueeze(-2) if covariance is None else points @ root.mT)
+            pieces.append(softmax_logits(self.likelihood, f).log_softmax(-1).logsumexp(-2) - math.log(len(points)))
+        return torch.cat(pieces).unflatten(0, mean.shape[:-1])
+
+
+def _row_chunks(mean: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    last = mean.dim() - 2
+    return zip(mean.flatten(0, last).split(256), other.flatten(0, last).split(256), strict=True)
+
+
+class Quadrature(Observations):
+    """Any likelihood of one latent value, by Gauss-Hermite quadrature."""
+
+    def __init__(self, latent: Moments, likelihood: OneDimensionalLikelihood) -> None:
+        name = type(likelihood).__name__
+        super().__init__(latent, f"With a {name} use log_prob, observed_variance, or interval(observed=False).")
+        self.likelihood = likelihood
+
+    def _conditionals(self) -> Iterator[tuple[float, torch.distributions.Distribution]]:
+        mean, stddev = self.latent.mean.squeeze(-1), self.latent.variance.sqrt().squeeze(-1)
+        for node, weight in zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True):
+            if weight > 1e-16:
+                yield weight, self.likelihood.forward(mean + node * stddev)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        mean = sum(weight * given.mean for weight, given in self._conditionals())
+        variance = sum(weight * (given.variance + (given.mean - mean) ** 2) for weight, given in self._conditionals())
+        return torch.as_tensor(mean).unsqueeze(-1), torch.as_tensor(variance).unsqueeze(-1)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        y = self._as_outputs(y).squeeze(-1)
+        return torch.stack([math.log(weight) + given.log_prob(y) for weight, given in self._conditionals()]).logsumexp(
+            0
+        )
+
+
+def observations_of(
+    likelihood: nn.Module | None, latent: Moments, inputs: list[Tensor] | None, noise: Tensor | float | None
+) -> Observations:
+    """Pair latent moments with a likelihood, checking that the two fit."""
+    if noise is not None and not (likelihood is None or isinstance(likelihood, GaussianLikelihoodBase)):
+        raise ValueError(f"noise= is for Gaussian likelihoods, not for a {type(likelihood).__name__}. Leave it out.")
+    if noise is not None:
+        return Gaussian(latent, _known_noise(likelihood, latent, noise))
+    if likelihood is None:
+        return Observations(latent, "This needs a likelihood. Pass one: predict(model, x, likelihood).")
+    if isinstance(likelihood, likelihoods.SoftmaxLikelihood):
+        return Softmax(latent, likelihood)
+    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+        return Observations(latent, "A fixed-noise likelihood does not know the noise at new points. Pass noise=.")
+
+    num_outputs = latent.mean.size(-1)
+    expected = likelihood.num_tasks if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) else 1
+    if not isinstance(likelihood, (GaussianLikelihoodBase, OneDimensionalLikelihood)):
+        name = type(likelihood).__name__
+        return Observations(latent, f"predict cannot integrate a {name}. Apply it to prediction.sample(n) instead.")
+    if num_outputs != expected:
+        raise ValueError(
+            f"The model has {num_outputs} outputs, but its {type(likelihood).__name__} takes {expected}. For several "
+            "outputs use a MultitaskGaussianLikelihood or a SoftmaxLikelihood of that size."
+        )
+    if isinstance(likelihood, GaussianLikelihoodBase):
+        return Gaussian(latent, _learned_noise(likelihood, latent, inputs))
+    is_probit = type(likelihood).forward is likelihoods.BernoulliLikelihood.forward
+    return Probit(latent) if is_probit else Quadrature(latent, likelihood)
+
+
+def _known_noise(likelihood: nn.Module | None, latent: Moments, noise: Tensor | float) -> Tensor:
+    shape = latent.mean.shape[1:]
+    noise = check_tensor("noise", torch.as_tensor(noise, dtype=latent.mean.dtype, device=latent.mean.device))
+    if (noise < 0).any():
+        raise ValueError("noise is a variance, so it cannot be negative. Square a standard deviation.")
+    try:
+        noise = noise.expand(shape) if shape[-1] > 1 else noise.expand(shape[:-1]).unsqueeze(-1)
+    except RuntimeError as error:
+        expected = tuple(shape if shape[-1] > 1 else shape[:-1])
+        raise ValueError(f"noise must be a number or have shape {expected}, but got {tuple(noise.shape)}.") from error
+    if getattr(likelihood, "second_noise_covar", None) is not None:
+        noise = noise + likelihood.second_noise.unsqueeze(-1)  # type: ignore[union-attr, operator]
+    return noise.diag_embed()
+
+
+def _learned_noise(likelihood: GaussianLikelihoodBase, latent: Moments, inputs: list[Tensor] | None) -> Tensor:
+    mean = latent.mean[0]
+    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
+        zeros = mean.new_zeros(*mean.shape[:-2], 1, mean.size(-1))
+        marginal = likelihood(MultitaskMultivariateNormal(zeros, DiagLinearOperator(zeros[..., 0, :])))
+        return marginal.covariance_matrix.unsqueeze(-3)
+    if isinstance(likelihood, likelihoods.GaussianLikelihood):
+        return likelihood.noise[..., None, None]
+    if inputs is None:
+        raise ValueError(f"The noise of a {type(likelihood).__name__} depends on the inputs. Pass them as tensors.")
+    zeros = torch.zeros_like(mean.squeeze(-1))
+    marginal = likelihood(MultivariateNormal(zeros, DiagLinearOperator(zeros)), inputs)
+    return marginal.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2)[..., None, None]
