@@ -1,13 +1,12 @@
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
+from torch.distributions.utils import lazy_property
 
-from .copula import Copula, inside_unit_interval
-
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(128)
+from ._numerics import normal_cdf, normal_rule
+from .copula import Copula, as_parameter, in_float64
 
 
 class GaussianCopula(Copula):
@@ -17,6 +16,8 @@ class GaussianCopula(Copula):
 
     Its raw parameter is the slope :math:`\rho / \sqrt{1 - \rho^2}`, which stays exact where :math:`\rho` rounds to 1.
 
+    :param rho: The correlation. Its shape is the batch shape.
+
     >>> GaussianCopula(0.5).kendall_tau()
     tensor(0.3333)
     """
@@ -24,42 +25,56 @@ class GaussianCopula(Copula):
     arg_constraints = {"rho": constraints.interval(-1.0, 1.0)}
 
     def __init__(self, rho: Tensor | float, validate_args: bool | None = None) -> None:
-        (self.rho,) = torch.distributions.utils.broadcast_all(rho)
-        super().__init__(self.rho, validate_args)
-        if self._validate_args and (self.rho.abs() == 1).any():
-            raise ValueError("rho must lie strictly between -1 and 1. To tie two frequencies, use stationary=True.")
-        self._slope = self.rho / ((1 - self.rho) * (1 + self.rho)).sqrt()
+        rule = "rho must lie strictly between -1 and 1 (to tie two frequencies, use stationary=True)"
+        rho = vars(self)["rho"] = as_parameter(rho, lambda x: x.abs() < 1, rule, validate_args)
+        self._slope = rho / ((1 - rho) * (1 + rho)).sqrt()
+        super().__init__(self._slope, validate_args)
 
     @classmethod
     def from_raw(cls, raw: Tensor) -> "GaussianCopula":
-        copula = cls(raw * (1 + raw.square()).rsqrt(), validate_args=False)
-        copula._slope = raw
+        limit = math.sqrt(torch.finfo(raw.dtype).max) / 2  # the square of the slope must not overflow
+        copula = cls.__new__(cls)
+        copula._slope = raw.clamp(-limit, limit)
+        Copula.__init__(copula, copula._slope, validate_args=False)
         return copula
 
     def to_raw(self) -> Tensor:
         return self._slope
 
+    @lazy_property
+    def rho(self) -> Tensor:
+        """The correlation. Training never reads it, so :meth:`from_raw` does not compute it."""
+        limit = 1 - torch.finfo(self._slope.dtype).eps / 2
+        return (self._slope * (1 + self._slope.square()).rsqrt()).clamp(-limit, limit)
+
     def couple(self, first: Tensor, noise: Tensor) -> Tensor:
         return (self._slope * first + noise) * (1 + self._slope.square()).rsqrt()
 
-    def _normal_scores(self, value: Tensor) -> tuple[Tensor, ...]:
-        if self._validate_args:
-            self._validate_sample(value)
-        return torch.special.ndtri(inside_unit_interval(value).double()).unbind(-1)
+    def _noise(self, first: Tensor, second: Tensor) -> Tensor:
+        """The inverse of :meth:`couple`."""
+        return second * (1 + self._slope.square()).sqrt() - self._slope * first
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        x, y = self._normal_scores(value)
-        slope = self._slope.double()
-        noise = y * (1 + slope.square()).sqrt() - slope * x
-        return (0.5 * (slope.square().log1p() + y.square() - noise.square())).to(value.dtype)
+    @in_float64
+    def log_prob_scores(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.mutual_information() + 0.5 * (second.square() - self._noise(first, second).square())
 
+    @in_float64
+    def conditional_cdf(self, value: Tensor) -> Tensor:
+        return normal_cdf(self._noise(*map(torch.special.ndtri, self._unbind(value))))
+
+    @in_float64
     def cdf(self, value: Tensor) -> Tensor:
-        # Plackett's identity: the derivative of the CDF in rho is the density. Integrate it over the angle asin(rho).
-        x, y = (score.unsqueeze(-1) for score in self._normal_scores(value))
-        end = self._slope.double().atan()
-        angle = end.unsqueeze(-1) * (x.new_tensor(_NODES) + 1) / 2
-        density = torch.exp(-0.5 * (((x - y * angle.sin()) / angle.cos()).square() + y.square()))
-        return (value.double().prod(-1) + end * (density @ x.new_tensor(_WEIGHTS)) / (4 * math.pi)).to(value.dtype)
+        # Plackett's identity: the derivative of the CDF in rho is the density. Integrate it over the angle asin(rho),
+        # from rho = 0, where C = u v. Where C may be far below u v, start from rho = -1 instead, where it is zero.
+        u, v = self._unbind(value)
+        x, y = torch.special.ndtri(u), torch.special.ndtri(v)
+        is_small = (self._slope < 0) & (x + y < -1)
+        start = is_small.double() * (-math.pi / 2)
+        width = self._slope.atan() - start
+        nodes, weights = normal_rule(1 / 16, 7, u.device)
+        angle = start + width * normal_cdf(nodes).view(-1, *[1] * u.dim())
+        density = torch.exp(-0.5 * (((x - y * angle.sin()) / angle.cos()).square() + y.square())) / (2 * math.pi)
+        return (u * v).masked_fill(is_small, 0.0) + width * torch.tensordot(weights, density, 1)
 
     def mutual_information(self) -> Tensor:
         return 0.5 * self._slope.square().log1p()
