@@ -27,8 +27,9 @@ class GaussianCopula(Copula):
     def __init__(self, rho: Tensor | float, validate_args: bool | None = None) -> None:
         rule = "rho must lie strictly between -1 and 1 (to tie two frequencies, use stationary=True)"
         rho = vars(self)["rho"] = as_parameter(rho, lambda x: x.abs() < 1, rule, validate_args)
-        self._slope = rho / ((1 - rho) * (1 + rho)).sqrt()
-        super().__init__(self._slope, validate_args)
+        exact = rho.double()  # near the ends, the slope's derivative would magnify the rounding in a float32 gradient
+        self._slope = exact / ((1 - exact) * (1 + exact)).sqrt()
+        super().__init__(rho, validate_args)
 
     @classmethod
     def from_raw(cls, raw: Tensor) -> "GaussianCopula":
@@ -39,7 +40,7 @@ class GaussianCopula(Copula):
         return copula
 
     def to_raw(self) -> Tensor:
-        return self._slope
+        return self._slope.to(self._like.dtype)
 
     @lazy_property
     def rho(self) -> Tensor:
@@ -48,7 +49,9 @@ class GaussianCopula(Copula):
         return (self._slope * (1 + self._slope.square()).rsqrt()).clamp(-limit, limit)
 
     def couple(self, first: Tensor, noise: Tensor) -> Tensor:
-        return (self._slope * first + noise) * (1 + self._slope.square()).rsqrt()
+        dtype = torch.promote_types(first.dtype, self._like.dtype)
+        first = first.to(torch.promote_types(dtype, self._slope.dtype))
+        return ((self._slope * first + noise) * (1 + self._slope.square()).rsqrt()).to(dtype)
 
     def _noise(self, first: Tensor, second: Tensor) -> Tensor:
         """The inverse of :meth:`couple`."""
@@ -77,7 +80,7 @@ class GaussianCopula(Copula):
         return (u * v).masked_fill(is_small, 0.0) + width * torch.tensordot(weights, density, 1)
 
     def mutual_information(self) -> Tensor:
-        return 0.5 * self._slope.square().log1p()
+        return 0.5 * self._slope.square().log1p().to(self._like.dtype)
 
     def kendall_tau(self) -> Tensor:
-        return self._slope.atan() * (2 / math.pi)
+        return (self._slope.atan() * (2 / math.pi)).to(self._like.dtype)

@@ -12,7 +12,7 @@ from ._numerics import Table, from_exponential, to_exponential
 from .copula import Copula, as_parameter, in_float64
 
 _SHIFT = 3.0
-_NEWTON_STEPS = 7
+_NEWTON_STEPS = 6  # enough for float64 at scores up to 8 in size, whatever theta is
 _LOG_RANGE = 36.0  # of theta - 1 in the table; float64 has no smaller gap above 1
 
 
