@@ -2,6 +2,7 @@
 
 import os
 
+import gpytorch
 import pytest
 import torch
 from hypothesis import settings
@@ -15,3 +16,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _stock_settings(request):
+    """Importing BoTorch changes GPyTorch's settings for the whole process. Only its own tests should see that."""
+    if "botorch" in request.node.nodeid:
+        yield
+        return
+    with (
+        gpytorch.settings.fast_computations(),
+        gpytorch.settings.max_cholesky_size(800),
+        gpytorch.settings.cholesky_max_tries(3),
+    ):
+        yield

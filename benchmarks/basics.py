@@ -13,7 +13,7 @@ from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 
 from . import data, report
-from .gps import fit_exact, fit_svgp
+from .gps import ExactGP, fit_exact, fit_svgp, maximize
 
 
 def regression_scores(model: torch.nn.Module, split: data.Split) -> dict[str, float]:
@@ -47,13 +47,30 @@ def periodic_split(seed: int) -> data.Split:
 
 
 def periodic(seed: int) -> dict[str, dict[str, float]]:
-    """A forecast by an exact GP after 300 steps at 0.05, with a learned bridge and with one held at the prior."""
+    """A forecast by an exact GP after 300 steps at 0.05, with a learned bridge and with one held at the prior.
+
+    The last two rows leave out the periodogram and the amplitudes, to show what the bridge learns by itself.
+    """
     split, scores = periodic_split(seed), {}
     for posterior in ("full", "prior"):
         torch.manual_seed(seed)
         model = fit_exact(split.train_x, split.train_y, ScaleKernel(BaKerKernel(1, posterior=posterior)), 300, 0.05)
-        scores[f"posterior={posterior}"] = regression_scores(model, split)
+        scores[posterior] = regression_scores(model, split)
+    for posterior in ("full", "prior"):
+        torch.manual_seed(seed)
+        scores[f"{posterior}, bridge alone"] = regression_scores(fit_bridge_alone(split, posterior), split)
     return scores
+
+
+def fit_bridge_alone(split: data.Split, posterior: str) -> ExactGP:
+    """8 pairs of equal amplitude, from a random start that has not seen the targets; 1,000 steps at 0.01."""
+    kernel = BaKerKernel(1, num_pairs=8, posterior=posterior)
+    kernel.raw_amplitudes.requires_grad_(False)
+    model = ExactGP(split.train_x, split.train_y, ScaleKernel(kernel))
+    initialize_from_data(model, split.train_x)
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    maximize(lambda: mll(model(split.train_x), split.train_y), model, 1000, 0.01)
+    return model
 
 
 def fit_odd_even(x: torch.Tensor, y: torch.Tensor, steps: int = 600) -> tuple[DKLBN, gpytorch.likelihoods.Likelihood]:

@@ -46,8 +46,8 @@ def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Ten
 def check_columns(x: Tensor, num_dims: int, owner: str) -> None:
     if x.dim() < 2 or x.size(-1) != num_dims:
         raise ValueError(
-            f"{owner} expects rows with {num_dims} columns (num_dims), but got shape {tuple(x.shape)}. "
-            f"Pass a tensor of shape ... x n x {num_dims}, or build it with another num_dims."
+            f"{owner} expects rows with {num_dims} columns, but got shape {tuple(x.shape)}. "
+            f"Pass a tensor of shape ... x n x {num_dims}, or build it for that many columns."
         )
 
 

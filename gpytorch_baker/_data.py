@@ -7,10 +7,12 @@ from contextlib import contextmanager
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.models import ApproximateGP, ExactGP
 from torch import Tensor, nn
 
 from ._checks import check_columns, check_tensor, dtype_of
+from ._host import VariationalStrategyBase
 
 Inputs = Tensor | Sequence[Tensor]
 
@@ -21,7 +23,7 @@ def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
     inputs = tuple(check_tensor(name, part) for part in (x if is_tuple else [x]))
     if any(part.dim() == 0 for part in inputs):
         raise ValueError(f"{name} must have a row for each point, but it is a scalar. Reshape it to 1 x 1.")
-    if isinstance(model, (ExactGP, ApproximateGP)):
+    if isinstance(model, (ExactGP, ApproximateGP, Kernel)):
         inputs = tuple(part.unsqueeze(-1) if part.dim() == 1 else part for part in inputs)
     if isinstance(model, ExactGP) and model.train_inputs is not None:
         if len(inputs) != len(model.train_inputs):
@@ -29,6 +31,10 @@ def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
         for part, train in zip(inputs, model.train_inputs, strict=True):
             check_columns(part, train.size(-1), type(model).__name__)
             check_tensor(name, part, train.dtype)
+    if is_stock_gp(model):
+        for strategy in model.modules():
+            if isinstance(strategy, VariationalStrategyBase) and hasattr(strategy, "inducing_points"):
+                check_columns(inputs[0], strategy.inducing_points.size(-1), type(model).__name__)
     for part in inputs:
         if part.is_floating_point():  # integers may be indices
             check_tensor(name, part, dtype_of(model))
@@ -36,10 +42,15 @@ def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
 
 
 def row_dim(model: nn.Module, x: Tensor) -> int:
-    """The dimension of ``x`` that counts points: -2 for a GP, else 0, unless the model has a ``row_dim`` of its own."""
+    """The dimension of ``x`` that counts points: -2 for a stock GP, else 0, unless the model has a ``row_dim``."""
     if hasattr(type(model), "row_dim"):
         return model.row_dim(x)  # type: ignore[operator]
-    return x.dim() - 2 if isinstance(model, (ExactGP, ApproximateGP)) else 0
+    return x.dim() - 2 if isinstance(model, (ExactGP, Kernel)) or is_stock_gp(model) else 0
+
+
+def is_stock_gp(model: nn.Module) -> bool:
+    """Whether ``model`` is a GP whose ``forward`` is its prior at the inputs that it is called with."""
+    return type(model).__call__ in (ExactGP.__call__, ApproximateGP.__call__)
 
 
 def batch_inputs(batch: Tensor | Sequence[Tensor]) -> Tensor:

@@ -36,7 +36,7 @@ class Ledger(AddedLossTerm):
 class Penalty(Prior):
     """A prior whose log density is minus its argument. Samplers of priors, such as BoTorch's, get zeros."""
 
-    arg_constraints = {}
+    arg_constraints: dict[str, Any] = {}
 
     def __init__(self) -> None:
         super().__init__(validate_args=False)

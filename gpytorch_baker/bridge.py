@@ -60,6 +60,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
     raw_scale: Tensor | None
     raw_copula: Tensor | None
     noise: Tensor
+    _kl_weight: float
 
     def __init__(
         self,
@@ -97,9 +98,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
         self._draw(draws.new_seed())
 
         if self.raw_scale is not None or self.raw_copula is not None:
-            self.register_added_loss_term("ledger")
-            self.update_added_loss_term("ledger", self._ledger)
-            self.register_prior("kl_prior", Penalty(), _owed_kl, _ignore_sample)
+            _charge_objectives(self)
 
     def _register(self, name: str, value: Tensor | None) -> None:
         if value is not None and self.posterior == "prior":
@@ -219,6 +218,12 @@ class Bridge(draws.RandomModule, gpytorch.Module):
         marginals, copula = self.kl_terms()
         return marginals + copula
 
+    def concentrate(self, count: int, scale: float) -> None:
+        """Start the first ``count`` pairs at the centre of their prior, with this ``scale``."""
+        assert self.loc is not None and self.raw_scale is not None
+        self.loc.data.narrow(self.pair_dim + 1, 0, count).zero_()
+        self.raw_scale.data.narrow(self.pair_dim + 1, 0, count).fill_(math.log(scale))
+
     def mark_kl_paid(self) -> None:
         """Keep the KL out of the objective that is being evaluated, because the caller adds it."""
         self._ledger.paid = True
@@ -278,6 +283,12 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     def extra_repr(self) -> str:
         return f"{tuple(self.shape)}, {self._options()}, kl_weight={self.kl_weight}"
+
+
+def _charge_objectives(bridge: gpytorch.Module) -> None:
+    bridge.register_added_loss_term("ledger")
+    bridge.update_added_loss_term("ledger", bridge._ledger)
+    bridge.register_prior("kl_prior", Penalty(), _owed_kl, _ignore_sample)
 
 
 def _owed_kl(bridge: Bridge) -> Tensor:

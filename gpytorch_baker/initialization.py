@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ._checks import check_columns, check_tensor
 from ._data import Inputs, as_inputs, evaluate, fit_to, location_and_spread, restoring_modes, row_dim, set_constrained
 from ._host import GaussianLikelihoodBase, VariationalStrategyBase, clear_caches, reset_variational_distribution
+from ._structure import starting_lengthscale
 from .draws import new_seed, random_modules
 
 MAX_ROWS = 2048
@@ -36,8 +37,10 @@ def initialize_from_data(
 
     At most 2,048 random rows go through the model once, and each part is set from what reaches it:
 
-    - this package's kernels and networks centre and scale their inputs, and draw new frequencies;
-    - RBF, Matern, RQ, RFF and piecewise polynomial kernels get lengthscales from the spread of their inputs;
+    - this package's kernels and networks centre and scale their inputs, and draw new frequencies; for regression,
+      a kernel also gives a pair of frequencies to each sharp peak of the periodogram;
+    - RBF, Matern, RQ, RFF and piecewise polynomial kernels get lengthscales from the spread of their inputs, shorter
+      if regression targets vary faster than that;
     - a variational strategy's inducing points are spread over its inputs (k-means++), and q(u) is set to the prior;
     - for regression, a ``ConstantMean`` gets the targets' mean, ``ScaleKernel``s their variance, and a Gaussian
       likelihood a tenth of it.
@@ -56,8 +59,6 @@ def initialize_from_data(
     1980.0
     """
     modules = random_modules(model)
-    if isinstance(model, kernels.Kernel) and isinstance(train_x, Tensor) and train_x.dim() == 1:
-        train_x = train_x.unsqueeze(-1)
     inputs, targets = _sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)
     likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
     if targets is not None and not _is_regression(targets, likelihood):
@@ -87,7 +88,7 @@ def _sample_rows(
     model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None
 ) -> tuple[tuple[Tensor, ...], Tensor | None]:
     """At most ``MAX_ROWS`` rows of the inputs, and of the targets as ``... x n x T``."""
-    dim = inputs[0].dim() - 2 if isinstance(model, kernels.Kernel) else row_dim(model, inputs[0])
+    dim = row_dim(model, inputs[0])
     num_rows = inputs[0].size(dim)
     if num_rows == 0:
         raise ValueError("train_x has no rows. Pass the training inputs.")
@@ -99,7 +100,7 @@ def _sample_rows(
             raise ValueError(
                 f"train_x has {num_rows} rows, but train_y has shape {tuple(shape)}. Give each row a target."
             )
-        y = y if len(shape) == dim + 2 and shape[-2] == num_rows or shape[-1] != num_rows else y.unsqueeze(-1)
+        y = y if (len(shape) == dim + 2 and shape[-2] == num_rows) or shape[-1] != num_rows else y.unsqueeze(-1)
     if num_rows > MAX_ROWS:
         rows = torch.randperm(num_rows, device=inputs[0].device)[:MAX_ROWS]
         inputs = tuple(part.index_select(dim, rows) for part in inputs)
@@ -121,12 +122,17 @@ def _inducing_strategies(model: nn.Module) -> list[VariationalStrategyBase]:
 
 def _initialize_from_inputs(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None) -> None:
     """Run the model once, setting each part from its inputs just before it first uses them."""
+    targets = [y]  # emptied once a network has run: how y varies along untrained features says nothing
     with ExitStack() as stack:
         for module in model.modules():
+            if not isinstance(module, gpytorch.Module) and list(module.parameters(recurse=False)):
+                stack.enter_context(module.register_forward_hook(lambda *_: targets.clear()))
             if hasattr(module, "initialize_from_inputs"):
-                stack.enter_context(_before_forward(module, functools.partial(_initialize_own, module, y)))
+                stack.enter_context(_before_forward(module, functools.partial(_initialize_own, module, targets)))
             elif isinstance(module, DISTANCE_KERNELS):
-                stack.enter_context(_before_forward(module, functools.partial(_initialize_lengthscale, module)))
+                stack.enter_context(
+                    _before_forward(module, functools.partial(_initialize_lengthscale, module, targets))
+                )
             elif isinstance(module, kernels.InducingPointKernel):
                 stack.enter_context(_before_forward(module, functools.partial(_initialize_sparse_kernel, module)))
         for strategy in _inducing_strategies(model):
@@ -158,16 +164,18 @@ def _before_forward(module: nn.Module, action: Callable[[Tensor], None]) -> Iter
             vars(module)["forward"] = own
 
 
-def _initialize_own(module: Any, y: Tensor | None, x: Tensor) -> None:
-    module.initialize_from_inputs(x, y)
+def _initialize_own(module: Any, targets: list[Tensor | None], x: Tensor) -> None:
+    module.initialize_from_inputs(x, targets[0] if targets else None)
 
 
-def _initialize_lengthscale(kernel: kernels.Kernel, x: Tensor) -> None:
+def _initialize_lengthscale(kernel: kernels.Kernel, targets: list[Tensor | None], x: Tensor) -> None:
     spread = location_and_spread(x)[1]
     if kernel.ard_num_dims is None:
         variance = x.double().var(-2, correction=0, keepdim=True).mean(-1, keepdim=True)
         spread = variance.masked_fill(variance == 0, 1.0).sqrt()
-    set_constrained(kernel, "lengthscale", spread * 0.5 * x.size(-1) ** 0.5)
+    # A network's features drift as it trains, and must not outrun the inducing points: they get twice the reach.
+    lengthscale = starting_lengthscale(x, targets[0], spread) if targets else starting_lengthscale(x, None, 2 * spread)
+    set_constrained(kernel, "lengthscale", lengthscale)
 
 
 def _initialize_strategy(strategy: VariationalStrategyBase, x: Tensor) -> None:

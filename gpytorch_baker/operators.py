@@ -9,6 +9,7 @@ from linear_operator.operators import (
     LowRankRootAddedDiagLinearOperator,
     LowRankRootLinearOperator,
     RootLinearOperator,
+    TriangularLinearOperator,
 )
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
@@ -33,7 +34,9 @@ class FeatureOperator(LinearOperator):
         self.factors: tuple[Tensor, ...] = (left,)
         if right is not None:
             batch_shape = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-            self.factors = tuple(factor.expand(*batch_shape, -1, -1) for factor in (left, right))
+            self.factors = tuple(
+                f if f.shape[:-2] == batch_shape else f.expand(*batch_shape, -1, -1) for f in (left, right)
+            )
         super().__init__(*self.factors)
         self.left, self.right = self.factors[0], self.factors[-1]
         self.is_symmetric = right is None
@@ -104,6 +107,9 @@ class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
 
     def evaluate_kernel(self) -> "WoodburyOperator":
         return self
+
+    def _cholesky(self, upper: bool = False) -> TriangularLinearOperator:
+        return TriangularLinearOperator(psd_safe_cholesky(dense_float64(self), upper=upper).to(self.dtype), upper=upper)
 
     def _factorize(self) -> tuple[Tensor, Tensor | None, Tensor]:
         r""":math:`D^{-1/2}` as a column, :math:`\Psi` (None if it is not tall), and the Cholesky factor."""

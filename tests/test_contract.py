@@ -14,7 +14,9 @@ from gpytorch_baker import freeze, kl_divergence, predict, redraw
 from gpytorch_baker.bridge import bridges
 from gpytorch_baker.draws import random_modules
 
-from .cases import CASES, FEATURE_KERNELS, D, exact, svgp, variational
+from .cases import CASES
+from .cases.common import D, exact, svgp, variational
+from .cases.kernels import FEATURE_KERNELS
 from .helpers import our_warnings, recording_draws, single_draws, train, unchanged
 
 TEST_X = torch.randn(7, D, generator=torch.Generator().manual_seed(2))

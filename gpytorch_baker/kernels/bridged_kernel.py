@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._checks import check_columns, check_count, check_tensor, warn_if_unscaled
 from .._data import fit_to, location_and_spread, set_constrained
+from .._structure import starting_lengthscale
 from ..bridge import Bridge, KLTerms, bridges
 
 KERNEL_KEYWORDS = ("ard_num_dims", "batch_shape", "active_dims", "lengthscale_prior", "lengthscale_constraint")
@@ -90,11 +91,7 @@ class BridgedKernel(Kernel):
         location, spread = location_and_spread(x)
         self.center = fit_to(location, self.center).clone()
         self.initialized = torch.ones_like(self.initialized)
-        set_constrained(self, "lengthscale", spread * self._relative_lengthscale())
-
-    def _relative_lengthscale(self) -> float:
-        """The first lengthscale, in standard deviations of the inputs."""
-        return 0.5 * self.num_dims**0.5
+        set_constrained(self, "lengthscale", starting_lengthscale(x, y, spread))
 
     def _check(self, x: Tensor) -> None:
         check_tensor(f"The input of {type(self).__name__}", x, self.raw_lengthscale.dtype)
@@ -106,7 +103,8 @@ class BridgedKernel(Kernel):
         if self.training and torch.is_grad_enabled() and not self._scale_is_checked and not x.is_meta:
             self._scale_is_checked = True
             if not self.initialized.all():
-                warn_if_unscaled(x / self.lengthscale, type(self).__name__)
+                with torch.no_grad():
+                    warn_if_unscaled(x / self.lengthscale, type(self).__name__)
         return x - self.center
 
     def _active(self, x: Tensor) -> Tensor:

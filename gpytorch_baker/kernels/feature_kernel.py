@@ -9,6 +9,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from .._host import is_same_view
+from ..bridge import bridges
 from ..operators import FeatureOperator
 from ..weight_space import Weights, condition, noise_of
 from .bridged_kernel import BridgedKernel
@@ -28,7 +29,20 @@ class FeatureKernel(BridgedKernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | FeatureOperator:
         inputs = [self._centered(x) for x in ((x1,) if is_same_input(x1, x2) else (x1, x2))]
         covariance = FeatureOperator(*map(self._features, inputs))
-        return covariance.diagonal() if diag else covariance
+        if diag:
+            return covariance.diagonal()
+        if (
+            self.training
+            and covariance.is_symmetric
+            and x1.size(-2) > 4096
+            and settings.fast_computations.log_prob.off()
+        ):
+            bridges(self)[0].warn_once(
+                "dense",
+                "fast_computations.log_prob is off (importing BoTorch does that), so GPyTorch will build an n x n "
+                "matrix. Train inside `with gpytorch.settings.fast_computations():`, which is exact for this kernel.",
+            )
+        return covariance
 
     def prediction_strategy(self, *args: Any, **kwargs: Any) -> "FeaturePredictionStrategy":
         return FeaturePredictionStrategy(*args, **kwargs)
@@ -56,13 +70,14 @@ class FeaturePredictionStrategy(DefaultPredictionStrategy):
         features = prior.lazy_covariance_matrix.evaluate_kernel().left
         return self._keep(condition(features, self.train_labels - prior.mean, noise_of(self.lik_train_train_covar)))
 
-    def _keep(self, weights: Weights) -> Weights:
-        self._weights = Weights(*map(Tensor.detach, weights)) if settings.detach_test_caches.on() else weights
+    def _keep(self, weights: Weights, needs_graph: bool = False) -> Weights:
+        detach = settings.detach_test_caches.on() and not needs_graph
+        self._weights = Weights(*map(Tensor.detach, weights)) if detach else weights
         return self._weights
 
     @property
     def _memoize_cache(self) -> dict[Any, Any]:
-        return vars(self).setdefault("_cache", {})
+        return self.__dict__.setdefault("_cache", {})
 
     @_memoize_cache.setter
     def _memoize_cache(self, cache: dict[Any, Any]) -> None:
@@ -90,5 +105,6 @@ class FeaturePredictionStrategy(DefaultPredictionStrategy):
         covariance = full_output.lazy_covariance_matrix[..., new, new].evaluate_kernel()
         noise = noise_of(strategy.lik_train_train_covar).diagonal()[..., new]
         residual = targets - full_output.mean[..., new]
-        strategy._keep(condition(covariance.left, residual, DiagLinearOperator(noise), self.weights))
+        weights = condition(covariance.left, residual, DiagLinearOperator(noise), self.weights)
+        strategy._keep(weights, needs_graph=any(tensor.requires_grad for tensor in (*inputs, targets)))
         return strategy

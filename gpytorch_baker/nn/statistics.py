@@ -3,11 +3,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from gpytorch.models import ApproximateGP, ExactGP
 from torch import Tensor, nn
 
 from .._checks import check_count, warn
-from .._data import Inputs, as_inputs, batch_inputs, evaluate, row_dim, seeded
+from .._data import Inputs, as_inputs, batch_inputs, evaluate, is_stock_gp, row_dim, seeded
 from .._host import BatchNorm, clear_caches, replicate
 from ..draws import RandomModule, new_seed, random_modules
 from .extractor import BatchNormExtractor
@@ -56,8 +55,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
 
 def _run(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Send the inputs through the model alone: a stock GP's ``__call__`` adds its training or inducing points."""
-    is_stock = type(model).__call__ in (ExactGP.__call__, ApproximateGP.__call__)
-    evaluate(model.forward(*inputs) if is_stock else model(*inputs))
+    evaluate(model.forward(*inputs) if is_stock_gp(model) else model(*inputs))
 
 
 def _minibatches(model: nn.Module, x: Any, batch_size: int) -> Iterator[tuple[Tensor, ...]]:

@@ -13,6 +13,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 
 from .._checks import check_tensor
+from .._data import is_stock_gp
 from .._host import clear_caches
 from ..operators import FeatureOperator, dense_float64
 from ..weight_space import Weights, condition, noise_of
@@ -37,7 +38,7 @@ def posterior_of(model: nn.Module) -> "Posterior":
     """The posterior of a private copy of a model, in eval mode, with its current draw."""
     if (
         not isinstance(model, ExactGP)
-        or type(model).__call__ is not ExactGP.__call__
+        or not is_stock_gp(model)
         or model.train_inputs is None
         or model.train_targets is None
         or any(isinstance(module, (GridKernel, InducingPointKernel)) for module in model.modules())
@@ -79,6 +80,13 @@ class Posterior(nn.Module):
         self.model = model
 
     def forward(self, *inputs: Tensor) -> Moments:
+        train_inputs = getattr(self.model, "train_inputs", None)
+        if train_inputs and torch.equal(train_inputs[0], inputs[0]):
+            # InducingPointKernel would mistake the cross-covariance for a covariance, so make the two differ.
+            mean, variance, covariance = self(*(torch.cat([x, x[..., :1, :]], -2) for x in inputs))
+            return Moments(
+                mean[..., :-1, :], variance[..., :-1, :], None if covariance is None else covariance[..., :-1, :, :]
+            )
         try:
             # A rough solve would make a prediction depend on the other test points.
             with settings.debug(False), settings.fast_pred_var(False), settings.eval_cg_tolerance(1e-4):

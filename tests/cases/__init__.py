@@ -1,0 +1,5 @@
+"""Everything that the contract suite runs. To cover a new kernel, strategy or model, add it to one of these modules."""
+
+from . import dklbn, kernels
+
+CASES = kernels.CASES | dklbn.CASES

@@ -1,0 +1,82 @@
+"""Kernels and strategies."""
+
+import gpytorch
+import torch
+from gpytorch import kernels as stock
+from gpytorch import variational as strategies
+from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
+from gpytorch.mlls import LeaveOneOutPseudoLikelihood
+
+from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker.variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
+
+from .common import D, baker, exact, svgp, variational
+
+
+def used_twice():
+    kernel = baker()
+    return stock.ScaleKernel(kernel) + stock.ScaleKernel(kernel * stock.RBFKernel())
+
+
+def multitask(kernel):
+    mean = gpytorch.means.MultitaskMean(gpytorch.means.ConstantMean(), 3)
+    return exact(stock.MultitaskKernel(kernel, 3), num_tasks=3, likelihood=MultitaskGaussianLikelihood(3), mean=mean)
+
+
+def sparse(kernel):
+    likelihood = GaussianLikelihood()
+    return exact(stock.InducingPointKernel(kernel, torch.randn(5, D), likelihood), likelihood=likelihood)
+
+
+def wrapped(wrapper, kernel, applies_beta, strategy=CopulaVariationalStrategy, **options):
+    model = svgp(kernel, strategy, batch_shape=[3], wrap=lambda base: wrapper(base, **options))
+    return variational(model, num_tasks=options["num_tasks"], applies_beta=applies_beta)
+
+
+# Kernels with finitely many features: these also go through the test of invariant 7.
+FEATURE_KERNELS = {
+    "baker": baker,
+    "scaled": lambda: stock.ScaleKernel(baker()),
+    "scaled twice": lambda: stock.ScaleKernel(stock.ScaleKernel(baker())),
+    "stationary": lambda: baker(stationary=True),
+    "independence": lambda: baker(copula="independence"),
+    "copula only": lambda: baker(posterior="copula"),
+    "point": lambda: baker(posterior="point"),
+    "prior": lambda: baker(posterior="prior"),
+    "tempered": lambda: baker(kl_weight=0.25),
+    "active dims": lambda: stock.ScaleKernel(BaKerKernel(1, num_pairs=6, active_dims=[1])),
+}
+KERNELS = {
+    **FEATURE_KERNELS,
+    "rbf + baker": lambda: stock.RBFKernel() + stock.ScaleKernel(baker()),
+    "baker + baker": lambda: baker() + baker(),
+    "baker * rbf": lambda: baker() * stock.RBFKernel(),
+    "used twice": used_twice,
+    "no bridge": lambda: stock.ScaleKernel(stock.MaternKernel()),
+}
+CASES = {}
+for name, make in KERNELS.items():
+    CASES[f"exact, {name}"] = lambda make=make: exact(make())
+    CASES[f"svgp, {name}"] = lambda make=make: variational(svgp(make()))
+
+Independent = strategies.IndependentMultitaskVariationalStrategy
+CASES |= {
+    "leave one out": lambda: exact(baker(), LeaveOneOutPseudoLikelihood),
+    "exact, multitask": lambda: multitask(baker()),
+    "exact, inducing point kernel": lambda: sparse(baker()),
+    "predictive log likelihood": lambda: variational(svgp(baker()), objective=gpytorch.mlls.PredictiveLogLikelihood),
+    "stock strategy": lambda: variational(svgp(used_twice(), strategies.VariationalStrategy), applies_beta=False),
+    "stock unwhitened": lambda: variational(
+        svgp(baker(), strategies.UnwhitenedVariationalStrategy), applies_beta=False
+    ),
+    "stock independent": lambda: wrapped(Independent, baker(batch_shape=[3]), False, num_tasks=3),
+    "stock lmc": lambda: wrapped(strategies.LMCVariationalStrategy, baker(), False, num_tasks=2, num_latents=3),
+    "independent, shared": lambda: wrapped(CopulaIndependentMultitaskVariationalStrategy, baker(), True, num_tasks=3),
+    "independent, batched": lambda: wrapped(
+        CopulaIndependentMultitaskVariationalStrategy,
+        baker(batch_shape=[3]),
+        True,
+        strategies.VariationalStrategy,
+        num_tasks=3,
+    ),
+}

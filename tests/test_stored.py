@@ -1,0 +1,62 @@
+"""What each release stored must load, whole, and predict the same.
+
+To add the files of a new format: ``python -m tests.test_stored``. Never rewrite those of a released one.
+"""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gpytorch_baker import predict
+from gpytorch_baker.draws import STATE_FORMAT
+from gpytorch_baker.kernels import BaKerKernel
+
+from .cases import CASES
+
+STORED = Path(__file__).parent / "stored"
+NAMES = ["exact, scaled", "svgp, stationary", "dklbn, baker head"]
+X = torch.linspace(-1, 1, 8).view(4, 2)
+
+
+def one_draw(model):
+    """The stored draw. Fresh ones depend on torch's generator, which may change between its versions."""
+    output = model.eval()(X)
+    return (output,) if isinstance(output, torch.Tensor) else (output.mean.detach(), output.variance.detach())
+
+
+@pytest.mark.filterwarnings("ignore:In eval mode")
+@pytest.mark.parametrize("version", range(1, STATE_FORMAT + 1))
+def test_stored_states_load(version):
+    for name, (state, expected) in torch.load(STORED / f"format{version}.pt", weights_only=True).items():
+        model = CASES[name]().model
+        model.load_state_dict(state)
+        assert_close(one_draw(model), expected, rtol=1e-3, atol=1e-4)
+        assert predict(model, X, num_draws=2).variance.isfinite().all()
+
+
+@pytest.mark.parametrize("version", range(1, STATE_FORMAT + 1))
+def test_pickles_load(version):
+    kernel, expected = pickle.loads((STORED / f"format{version}.pkl").read_bytes())
+    assert_close(kernel.features(X), expected)
+
+
+def test_a_newer_format_is_refused():
+    kernel = BaKerKernel(2)
+    state = kernel.state_dict()
+    state["bridge._extra_state"][0] += 1
+    with pytest.raises(RuntimeError, match="Upgrade"):
+        kernel.load_state_dict(state)
+    kernel.bridge._format += 1
+    with pytest.raises(RuntimeError, match="Upgrade"):
+        pickle.loads(pickle.dumps(kernel))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    models = {name: CASES[name]().fit().model for name in NAMES}
+    torch.save({name: (m.state_dict(), one_draw(m)) for name, m in models.items()}, STORED / f"format{STATE_FORMAT}.pt")
+    kernel = BaKerKernel(2, num_pairs=2)
+    (STORED / f"format{STATE_FORMAT}.pkl").write_bytes(pickle.dumps((kernel, kernel.features(X).detach())))
