@@ -1,8 +1,9 @@
 """Small tools for reading data and for running a user's model on it."""
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from gpytorch.constraints import Interval
@@ -16,6 +17,8 @@ from ._host import VariationalStrategyBase
 
 Inputs = Tensor | Sequence[Tensor]
 
+_suspended = threading.local()  # `autocast`: the device types and dtypes that `full_precision` has switched off
+
 
 def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
     """Check ``x``, a tensor or a tuple of them, and return the arguments of ``model``."""
@@ -25,6 +28,8 @@ def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
         raise ValueError(f"{name} must have a row for each point, but it is a scalar. Reshape it to 1 x 1.")
     if isinstance(model, (ExactGP, ApproximateGP, Kernel)):
         inputs = tuple(part.unsqueeze(-1) if part.dim() == 1 else part for part in inputs)
+    if hasattr(type(model), "as_rows"):
+        inputs = tuple(model.as_rows(part) for part in inputs)  # type: ignore[operator]
     if isinstance(model, ExactGP) and model.train_inputs is not None:
         if len(inputs) != len(model.train_inputs):
             raise ValueError(f"The model takes {len(model.train_inputs)} inputs: pass {name} as a tuple of as many.")
@@ -33,7 +38,7 @@ def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
             check_tensor(name, part, train.dtype)
     if is_stock_gp(model):
         for strategy in model.modules():
-            if isinstance(strategy, VariationalStrategyBase) and hasattr(strategy, "inducing_points"):
+            if isinstance(strategy, VariationalStrategyBase) and len(getattr(strategy, "inducing_points", ())):
                 check_columns(inputs[0], strategy.inducing_points.size(-1), type(model).__name__)
     for part in inputs:
         if part.is_floating_point():  # integers may be indices
@@ -49,8 +54,11 @@ def row_dim(model: nn.Module, x: Tensor) -> int:
 
 
 def is_stock_gp(model: nn.Module) -> bool:
-    """Whether ``model`` is a GP whose ``forward`` is its prior at the inputs that it is called with."""
-    return type(model).__call__ in (ExactGP.__call__, ApproximateGP.__call__)
+    """Whether ``model`` is a GP whose ``forward`` is its prior at the inputs that it is called with.
+
+    So is one whose ``__call__`` only flattens them first, with a method ``as_rows``.
+    """
+    return type(model).__call__ in (ExactGP.__call__, ApproximateGP.__call__) or hasattr(type(model), "as_rows")
 
 
 def batch_inputs(batch: Tensor | Sequence[Tensor]) -> Tensor:
@@ -105,6 +113,38 @@ def seeded(seed: int) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)
         if devices:
             torch.cuda.manual_seed_all(seed)
+        yield
+
+
+def _autocast_dtypes() -> dict[str, torch.dtype]:
+    devices = filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu"))
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+
+
+def is_autocast_on() -> bool:
+    """Whether the caller is under ``torch.autocast``, even if :func:`full_precision` has suspended it."""
+    return bool(_autocast_dtypes() or getattr(_suspended, "autocast", None))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch ``torch.autocast`` off for a block, but for the parts of it that ask for :func:`backbone_precision`."""
+    outer = getattr(_suspended, "autocast", {})
+    active = _autocast_dtypes()
+    with ExitStack() as stack:
+        for device in active:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.callback(setattr, _suspended, "autocast", outer)
+        _suspended.autocast = outer | active
+        yield
+
+
+@contextmanager
+def backbone_precision() -> Iterator[None]:
+    """Bring back the caller's ``torch.autocast`` inside :func:`full_precision`."""
+    with ExitStack() as stack:
+        for device, dtype in getattr(_suspended, "autocast", {}).items():
+            stack.enter_context(torch.autocast(device, dtype))
         yield
 
 

@@ -2,17 +2,19 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gpytorch
 import torch
 from torch import Tensor, nn
 
-from . import draws, settings
+from . import _gaussian_pair, draws, settings
 from ._checks import check_option
 from ._ledger import Ledger, Penalty
 from .copulas import FAMILIES, Copula, GaussianCopula, IndependenceCopula
+from .spectra import radial_scales, spectrum_pair
 
 POSTERIORS = ("full", "copula", "point", "prior")
 _MAX_EVALUATIONS_PER_DRAW = 100
@@ -30,7 +32,8 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     .. math:: \omega = \mu + s z, \qquad \omega' = \mu' + s' z', \qquad (\Phi(z), \Phi(z')) \sim c_\theta
 
-    Frequencies are in units of the prior's scale, so the prior is two independent standard Normals, and
+    Frequencies are in units of the prior's scale (see :mod:`~gpytorch_baker.spectra`), so the prior is two independent
+    standard Normals, and
 
     .. math:: KL(q \| p\, p') = KL(q_\omega \| p) + KL(q_{\omega'} \| p') + I(c_\theta).
 
@@ -39,11 +42,12 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     :param shape: The shape of the weight tensor, frequencies first.
     :param batch_shape: The shape of a batch of independent bridges.
-    :param spectrum: The classic kernel whose spectrum is the prior.
+    :param spectrum: The classic kernel whose spectrum is the prior, or one for each marginal.
     :param copula: A family's name or class, or an instance to start from.
     :param posterior: ``"full"`` learns locations, scales and copulas; ``"copula"`` keeps the marginals at the prior;
         ``"point"`` learns the frequencies themselves, with no draws and no KL; ``"prior"`` learns nothing.
     :param stationary: Tie :math:`\omega'` to :math:`\omega`.
+    :param gradient: ``"pathwise"``, or ``"score"``, which needs :class:`~gpytorch_baker.mlls.MonteCarloObjective`.
     :param kl_weight: The factor on the KL in an objective. 1 gives the ELBO.
     :param initial_scale: Where :math:`s` starts, in (0, 1]. The locations start at random with variance
         :math:`1 - s^2`, so that together the frequencies follow the prior.
@@ -59,6 +63,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
     loc: Tensor | None
     raw_scale: Tensor | None
     raw_copula: Tensor | None
+    radial: Tensor | None
     noise: Tensor
     _kl_weight: float
 
@@ -67,10 +72,11 @@ class Bridge(draws.RandomModule, gpytorch.Module):
         shape: Sequence[int],
         *,
         batch_shape: Sequence[int] = (),
-        spectrum: str = "rbf",
+        spectrum: str | Sequence[str] = "rbf",
         copula: str | type[Copula] | Copula = "gaussian",
         posterior: str = "full",
         stationary: bool = False,
+        gradient: str = "pathwise",
         kl_weight: float = 1.0,
         initial_scale: float = 0.3,
     ) -> None:
@@ -80,13 +86,18 @@ class Bridge(draws.RandomModule, gpytorch.Module):
         if not 0 < initial_scale <= 1:
             raise ValueError(f"initial_scale must lie in (0, 1], but got {initial_scale}.")
         self.shape = torch.Size(shape)
-        self.spectrum = check_option("spectrum", spectrum, ["rbf"])
+        self.spectrum = spectrum_pair(spectrum)
+        if stationary and self.spectrum[0] != self.spectrum[1]:
+            raise ValueError("stationary=True ties the two frequencies, so they have one spectrum. Give one name.")
+        self.gradient = check_option("gradient", gradient, ["pathwise", "score"])
         self.posterior = check_option("posterior", posterior, POSTERIORS)
         self.stationary = stationary
         self.kl_weight = kl_weight
         self._ledger = Ledger()
         self._due = self._trained = self._kl_is_read = False
-        self._evaluations = 0
+        self._evaluations = 0.0
+        self._borrowed: Tensor | None = None
+        self._draws_per_step = 1
 
         full_shape = (*batch_shape, 1 if stationary else 2, *shape)
         self._register("loc", torch.randn(full_shape) if posterior in ("full", "point") else None)
@@ -94,6 +105,11 @@ class Bridge(draws.RandomModule, gpytorch.Module):
         if self.loc is not None and posterior == "full":
             self.loc.data.mul_(math.sqrt(1 - initial_scale**2))
         self._register_copula(copula, (*batch_shape, *shape))
+        radial = None
+        if self.spectrum != ("rbf", "rbf"):
+            radial = torch.stack([radial_scales(name, shape) for name in self.spectrum[: 2 - stationary]])
+            radial = radial.expand(full_shape).clone()
+        self.register_buffer("radial", radial)
         self.register_buffer("noise", torch.zeros(full_shape), persistent=self.is_random)
         self._draw(draws.new_seed())
 
@@ -161,21 +177,30 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     @property
     def scale(self) -> Tensor:
-        """The standard deviation of each marginal: ``batch_shape x 2 x shape``."""
+        """:math:`s`, before the radial scale: ``batch_shape x 2 x shape``."""
         if self.raw_scale is None:
-            return torch.full_like(self.noise, float(self.is_random))
+            return torch.full_like(self.noise, float(self.posterior != "point"))
         return self._log_scale().exp()
+
+    @property
+    def _is_gaussian_pair(self) -> bool:
+        """Whether the parameters are those of a Cholesky factor; see ``_gaussian_pair``."""
+        return self.family is GaussianCopula and self.posterior == "full"
 
     def _log_scale(self) -> Tensor:
         assert self.raw_scale is not None
-        if self.family is not GaussianCopula:
+        if not self._is_gaussian_pair:
             return self.raw_scale
-        # A Gaussian pair is stored as its Cholesky factor [[a, 0], [c t, c]]: raw_scale is log (a, c), raw_copula is t.
         first, second = self.raw_scale.unbind(self.pair_dim)
         return torch.stack([first, second + self.copula.mutual_information()], self.pair_dim)
 
     def _transform(self, noise: Tensor) -> Tensor:
-        if not self.is_random:
+        if self._is_gaussian_pair:
+            return _gaussian_pair.Draw.apply(self.loc, self.raw_scale, self.raw_copula, noise, self.pair_dim)
+        return self._plain_transform(noise)
+
+    def _plain_transform(self, noise: Tensor) -> Tensor:
+        if self.posterior == "point":
             assert self.loc is not None
             return self.loc.expand_as(noise)
         if self.raw_copula is not None:
@@ -183,15 +208,24 @@ class Bridge(draws.RandomModule, gpytorch.Module):
             noise = torch.stack([first, self.copula.couple(first, second)], self.pair_dim)
         return noise if self.loc is None else torch.addcmul(self.loc, self.scale, noise)
 
+    def _scaled(self, values: Tensor, prior_scale: Tensor | float = 1.0) -> Tensor:
+        return values * prior_scale if self.radial is None else values * self.radial * prior_scale
+
     def sample(self, num_samples: int) -> Tensor:
         """Fresh samples, ``num_samples x batch_shape x 2 x shape``. The current draw stays."""
-        return self._transform(torch.randn_like(self.noise.expand(num_samples, *self.noise.shape)))
+        return self._scaled(self._transform(torch.randn_like(self.noise.expand(num_samples, *self.noise.shape))))
 
     def forward(self, prior_scale: Tensor | float = 1.0) -> Tensor:
         """The current draw times ``prior_scale``: ``batch_shape x 2 x shape``, with 1 for 2 if stationary."""
         self.refresh()
         self._ledger.paid = False
-        frequencies = self._transform(self.noise) * prior_scale
+        is_scored = self.gradient == "score" and self.is_random and self.training
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_scored):
+            draw = self._transform(self.noise if self._borrowed is None else self._borrowed)
+        if is_scored and self._borrowed is None and any(parameter.requires_grad for parameter in self.parameters()):
+            draw = draw.detach().requires_grad_()
+            draw.register_hook(_refuse_unscored_gradient)
+        frequencies = self._scaled(draw, prior_scale)
         if self.is_random and not self.training:
             self.warn_of_single_draw()
         elif self.is_random and frequencies.requires_grad:
@@ -199,6 +233,36 @@ class Bridge(draws.RandomModule, gpytorch.Module):
         elif self.is_random and torch.is_grad_enabled():
             self.spend()  # no backward pass will come here
         return frequencies
+
+    def draw_set(self, num_draws: int) -> Tensor:
+        """The noise of ``num_draws`` draws, for :meth:`using`. It changes when the current draw does."""
+        self.refresh()
+        self._draws_per_step = num_draws
+        return self._randn((num_draws, *self.noise.shape))
+
+    @contextmanager
+    def using(self, noise: Tensor) -> Iterator[None]:
+        """Within a block, make the draw from ``noise``, which may have extra leading dimensions."""
+        self._borrowed = noise
+        try:
+            yield
+        finally:
+            self._borrowed = None
+
+    def log_prob_of(self, noise: Tensor) -> Tensor:
+        r""":math:`\log q` of the draws made from ``noise``, which count as constants. Shape: ``... x batch_shape``."""
+        copula = self.copula
+        if not copula.has_fixed_support():
+            raise ValueError(
+                f"The support of this {self.family.__name__} moves with its parameter, so the score-function gradient "
+                "would be biased. Use gradient='pathwise', or another copula."
+            )
+        draws, scale = self._transform(noise).detach(), self.scale
+        scores = draws if self.loc is None else (draws - self.loc) / scale
+        log_prob = -(0.5 * scores.square() + scale.log() + 0.5 * math.log(2 * math.pi)).sum(self.pair_dim)
+        if self.raw_copula is not None:
+            log_prob = log_prob + copula.log_prob_scores(*scores.unbind(self.pair_dim))
+        return log_prob.flatten(self.pair_dim + 1).sum(-1)
 
     def kl_terms(self) -> KLTerms:
         """The KL divergence from the prior, split into the marginals' part and the copulas', before ``kl_weight``."""
@@ -208,21 +272,28 @@ class Bridge(draws.RandomModule, gpytorch.Module):
             marginals = 0.5 * (self.loc.square() + log_variance.expm1() - log_variance).flatten(self.pair_dim).sum(-1)
         if self.raw_copula is not None:
             copula = self.copula.mutual_information().flatten(self.pair_dim + 1).sum(-1)
-        read = marginals if marginals.requires_grad else copula
-        if read.requires_grad:
-            read.register_hook(self._on_kl_gradient)
+        self._watch_kl(marginals if marginals.requires_grad else copula)
         return KLTerms(marginals, copula)
 
     def kl_divergence(self) -> Tensor:
         """The KL divergence from the prior, before ``kl_weight``. Shape: ``batch_shape``."""
+        if self._is_gaussian_pair:
+            return self._watch_kl(_gaussian_pair.KL.apply(self.loc, self.raw_scale, self.raw_copula, self.pair_dim))
         marginals, copula = self.kl_terms()
         return marginals + copula
 
+    def _watch_kl(self, kl: Tensor) -> Tensor:
+        if kl.requires_grad:
+            kl.register_hook(self._on_kl_gradient)
+        return kl
+
     def concentrate(self, count: int, scale: float) -> None:
-        """Start the first ``count`` pairs at the centre of their prior, with this ``scale``."""
+        """Start the first ``count`` pairs at the centre of a Normal prior, with this ``scale``."""
         assert self.loc is not None and self.raw_scale is not None
         self.loc.data.narrow(self.pair_dim + 1, 0, count).zero_()
         self.raw_scale.data.narrow(self.pair_dim + 1, 0, count).fill_(math.log(scale))
+        if self.radial is not None:
+            self.radial.narrow(self.pair_dim + 1, 0, count).fill_(1)
 
     def mark_kl_paid(self) -> None:
         """Keep the KL out of the objective that is being evaluated, because the caller adds it."""
@@ -244,12 +315,13 @@ class Bridge(draws.RandomModule, gpytorch.Module):
     def _draw(self, seed: int) -> None:
         self._seed, self._due, self._evaluations = seed, False, 0
         if self.is_random and not self.noise.is_meta:
-            # Always float32, so that a seed means the same in every dtype. Rebound, as a backward pass may be pending.
-            device = self.noise.device
-            generator = torch.Generator(device).manual_seed(seed)
             with torch.inference_mode(False):
-                noise = torch.randn(self.noise.shape, generator=generator, dtype=torch.float32, device=device)
-                self.noise = noise.to(self.noise.dtype)
+                self.noise = self._randn(self.noise.shape)  # rebound, as a backward pass may be pending
+
+    def _randn(self, shape: Sequence[int]) -> Tensor:
+        """Drawn in float32, so that a seed means the same in every dtype."""
+        generator = torch.Generator(self.noise.device).manual_seed(self._seed)
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device=self.noise.device).to(self.noise)
 
     def _on_gradient(self, _: Tensor) -> None:
         self._trained = True
@@ -257,7 +329,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     def _on_kl_gradient(self, _: Tensor) -> None:
         self._kl_is_read = True
-        self._evaluations += 1
+        self._evaluations += self.is_random / self._draws_per_step
         if self._evaluations > _MAX_EVALUATIONS_PER_DRAW and self._trained and settings.auto_redraw.on():
             self.warn_once(
                 "one draw",
@@ -279,10 +351,46 @@ class Bridge(draws.RandomModule, gpytorch.Module):
             )
 
     def _options(self) -> str:
-        return f"{self.spectrum}, {self.family.__name__}, posterior={self.posterior}, stationary={self.stationary}"
+        spectrum = " and ".join(dict.fromkeys(self.spectrum))
+        return f"{spectrum}, {self.family.__name__}, posterior={self.posterior}, stationary={self.stationary}"
 
     def extra_repr(self) -> str:
         return f"{tuple(self.shape)}, {self._options()}, kl_weight={self.kl_weight}"
+
+
+class NormalBridge(Bridge):
+    """A bridge that is integrated in closed form rather than drawn from, which needs jointly Normal pairs."""
+
+    def __init__(self, shape: Sequence[int], **options: Any) -> None:
+        super().__init__(shape, **options)
+        if self.family not in (GaussianCopula, IndependenceCopula) or self.gradient != "pathwise":
+            raise ValueError(
+                "The closed form needs copula='gaussian' or 'independence', and has no use for gradient='score'. "
+                "BaKerKernel takes every option."
+            )
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def moments(self, prior_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The means and standard deviations, shaped as a draw, and the correlations, ``batch_shape x shape``."""
+        self._ledger.paid = False
+        mean = self._scaled(self.noise if self.loc is None else self.loc, prior_scale)
+        if self.training and mean.requires_grad:
+            mean.register_hook(self._on_gradient)
+        copula = self.copula
+        rho = (
+            copula.rho if isinstance(copula, GaussianCopula) else self.noise.select(self.pair_dim, 0) + self.stationary
+        )
+        return mean, self._scaled(self.scale, prior_scale), rho
+
+
+def _refuse_unscored_gradient(_: Tensor) -> None:
+    raise RuntimeError(
+        "gradient='score' needs the value of the objective, which a plain backward pass does not see. Train with "
+        "loss = -gpytorch_baker.mlls.MonteCarloObjective(mll, num_draws=8)(x, y), or use gradient='pathwise'."
+    )
 
 
 def _charge_objectives(bridge: gpytorch.Module) -> None:

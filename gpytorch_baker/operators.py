@@ -14,6 +14,8 @@ from linear_operator.operators import (
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
+from ._data import full_precision
+
 
 class FeatureOperator(LinearOperator):
     r"""The matrix :math:`\Phi_1 \Phi_2^T`, or :math:`\Phi \Phi^T` if only one factor is given.
@@ -45,7 +47,8 @@ class FeatureOperator(LinearOperator):
         return torch.Size([*self.left.shape[:-1], self.right.size(-2)])
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.left @ (self.right.mT @ rhs)
+        with full_precision():
+            return self.left @ (self.right.mT @ rhs)
 
     def _transpose_nonbatch(self) -> "FeatureOperator":
         return FeatureOperator(*reversed(self.factors))
@@ -68,7 +71,8 @@ class FeatureOperator(LinearOperator):
         return (self.left[(*batch_indices, row_index)] * self.right[(*batch_indices, col_index)]).sum(-1)
 
     def to_dense(self) -> Tensor:
-        return self.left @ self.right.mT
+        with full_precision():
+            return self.left @ self.right.mT
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         return RootLinearOperator(self.left) if self.is_symmetric else super().root_decomposition(method=method)

@@ -39,6 +39,21 @@ def test_kl_splits_into_marginals_and_copula():
     assert_close(terms.copula, -0.5 * (1 - bridge.copula.rho**2).log().sum())
 
 
+@pytest.mark.parametrize("leading", [(), (4,)])
+def test_the_fused_gaussian_pair_against_the_general_formulas(leading):
+    bridge = perturb(Bridge((3, 2), batch_shape=[2]), 0.8).double()
+    noise, parameters = torch.randn(*leading, 2, 2, 3, 2).double(), list(bridge.parameters())
+
+    def derivatives(draw, kl):
+        first = torch.autograd.grad(
+            draw.sin().sum() + kl @ torch.tensor([1.0, -2.0]).double(), parameters, create_graph=True
+        )
+        return draw, kl, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), parameters)
+
+    fused = derivatives(bridge._transform(noise), bridge.kl_divergence())
+    assert_close(fused, derivatives(bridge._plain_transform(noise), sum(bridge.kl_terms())))
+
+
 def test_a_stationary_bridge_pays_for_one_marginal():
     bridge = perturb(Bridge((3, 2), stationary=True))
     assert bridge().shape == (1, 3, 2)

@@ -201,8 +201,9 @@ def test_7_low_rank_stays_low_rank(name, kind):
     if kind == "svgp":
         case, (x, y) = variational(svgp(FEATURE_KERNELS[name]())), (case.x, case.y)
         case.x, case.y = x, y
+    case.fit(0)  # the start looks at a bounded number of rows
     with mock.patch("linear_operator.utils.linear_cg") as cg, LargestTensor() as largest:
-        case.fit(1)
+        train(case.objective, case.both, 1)
         predict(case.model, case.x + 1, num_draws=2, batch_size=n)
         assert case.both.eval()[1](case.model(case.x + 1)).variance.shape == (n,)
     cg.assert_not_called()

@@ -6,10 +6,10 @@ import gpytorch
 import torch
 from gpytorch.test import base_kernel_test_case, variational_test_case
 
-from gpytorch_baker.kernels import BaKerKernel
-from gpytorch_baker.variational import CopulaVariationalStrategy
+from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel, WarpedBaKerKernel
+from gpytorch_baker.variational import CopulaUnwhitenedVariationalStrategy, CopulaVariationalStrategy
 
-from .helpers import single_draws
+from .helpers import perturb, single_draws
 
 pytestmark = single_draws
 
@@ -39,6 +39,21 @@ class TestBaKerKernel(KernelContract, unittest.TestCase):
         return BaKerKernel(num_dims, num_pairs=8, **kwargs)
 
 
+class TestDeepBaKerKernel(KernelContract, unittest.TestCase):
+    def build(self, num_dims, **kwargs):
+        return DeepBaKerKernel(num_dims, widths=(8, 4), **kwargs)
+
+
+class TestExpectedBaKerKernel(KernelContract, unittest.TestCase):
+    def build(self, num_dims, **kwargs):
+        return perturb(ExpectedBaKerKernel(num_dims, spectrum="matern52", **kwargs))
+
+
+class TestWarpedBaKerKernel(KernelContract, unittest.TestCase):
+    def build(self, num_dims, **kwargs):
+        return perturb(WarpedBaKerKernel(gpytorch.kernels.RBFKernel(), num_dims, **kwargs))
+
+
 class StrategyContract(variational_test_case.VariationalTestCase):
     seed = 0
     batch_shape = torch.Size([])
@@ -58,3 +73,7 @@ class TestCopulaVariationalStrategy(StrategyContract, unittest.TestCase):
 
 class TestCopulaVariationalStrategyPredictive(TestCopulaVariationalStrategy):
     mll_cls = gpytorch.mlls.PredictiveLogLikelihood
+
+
+class TestCopulaUnwhitenedVariationalStrategy(StrategyContract, unittest.TestCase):
+    strategy_cls = CopulaUnwhitenedVariationalStrategy

@@ -1,5 +1,8 @@
 """GPyTorch kernels whose frequencies are random."""
 
 from .baker_kernel import BaKerKernel
+from .deep_baker_kernel import DeepBaKerKernel
+from .expected_baker_kernel import ExpectedBaKerKernel
+from .warped_baker_kernel import WarpedBaKerKernel
 
-__all__ = ["BaKerKernel"]
+__all__ = ["BaKerKernel", "DeepBaKerKernel", "ExpectedBaKerKernel", "WarpedBaKerKernel"]

@@ -1,9 +1,8 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .feature_kernel import FeatureKernel
+from .feature_kernel import FeatureKernel, fourier_features
 from .spectral_kernel import SpectralKernel
 
 
@@ -25,6 +24,7 @@ class BaKerKernel(FeatureKernel, SpectralKernel):
     :param options: Those of :class:`~gpytorch_baker.bridge.Bridge`, and ``Kernel``'s ``batch_shape``, ``active_dims``,
         ``lengthscale_prior``, ``lengthscale_constraint`` and ``ard_num_dims`` (None for one shared lengthscale).
 
+    >>> import torch
     >>> kernel, x = BaKerKernel(3, num_pairs=16), torch.randn(100, 3)
     >>> features = kernel.features(x)
     >>> features.shape
@@ -38,9 +38,5 @@ class BaKerKernel(FeatureKernel, SpectralKernel):
 
     def _features(self, x: Tensor) -> Tensor:
         location, scale = self._prior()
-        first, *second = (x @ member.mT for member in (location + self.bridge(scale)).unbind(-3))
-        cosines, sines = first.cos(), first.sin()
-        if second:
-            cosines, sines = cosines + second[0].cos(), sines + second[0].sin()
-        weights = (0.5 * self.raw_amplitudes.log_softmax(-1)).exp() / (1 + len(second))
-        return torch.cat([cosines, sines], -1) * weights.tile(2).unsqueeze(-2)
+        weights = (0.5 * self.raw_amplitudes.log_softmax(-1)).exp()
+        return fourier_features(x, location + self.bridge(scale)) * weights.tile(2).unsqueeze(-2)

@@ -9,10 +9,11 @@ from gpytorch.priors import Prior
 from torch import Tensor, nn
 
 from .._checks import check_columns, check_count, check_tensor, warn_if_unscaled
-from .._data import fit_to, location_and_spread, set_constrained
+from .._data import fit_to, is_autocast_on, location_and_spread, set_constrained
 from .._structure import starting_lengthscale
 from ..bridge import Bridge, KLTerms, bridges
 
+HALF = (torch.float16, torch.bfloat16)
 KERNEL_KEYWORDS = ("ard_num_dims", "batch_shape", "active_dims", "lengthscale_prior", "lengthscale_constraint")
 
 
@@ -82,8 +83,7 @@ class BridgedKernel(Kernel):
 
     def kl_divergence(self) -> Tensor:
         """The KL divergence of the frequencies from their prior, before ``kl_weight``. Shape: ``batch_shape``."""
-        marginals, copula = self.kl_terms()
-        return marginals + copula
+        return torch.stack(torch.broadcast_tensors(*(bridge.kl_divergence() for bridge in bridges(self)))).sum(0)
 
     def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
         """Set the centre and the lengthscales. :func:`~gpytorch_baker.initialize_from_data` calls this."""
@@ -94,7 +94,8 @@ class BridgedKernel(Kernel):
         set_constrained(self, "lengthscale", starting_lengthscale(x, y, spread))
 
     def _check(self, x: Tensor) -> None:
-        check_tensor(f"The input of {type(self).__name__}", x, self.raw_lengthscale.dtype)
+        is_autocast = isinstance(x, Tensor) and x.dtype in HALF and is_autocast_on()
+        check_tensor(f"The input of {type(self).__name__}", x, None if is_autocast else self.raw_lengthscale.dtype)
         check_columns(x, self.num_dims, type(self).__name__)
 
     def _centered(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
+from .._data import full_precision
 from .._host import is_same_view
 from ..bridge import bridges
 from ..operators import FeatureOperator
@@ -24,11 +25,13 @@ class FeatureKernel(BridgedKernel):
 
     def features(self, x: Tensor) -> Tensor:
         """The features of the current draw, ``... x n x F``: ``features @ features.mT`` equals ``kernel(x)``."""
-        return self._features(self._centered(self._active(x) if isinstance(x, Tensor) else x))
+        with full_precision():
+            return self._features(self._centered(self._active(x) if isinstance(x, Tensor) else x))
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | FeatureOperator:
         inputs = [self._centered(x) for x in ((x1,) if is_same_input(x1, x2) else (x1, x2))]
-        covariance = FeatureOperator(*map(self._features, inputs))
+        with full_precision():
+            covariance = FeatureOperator(*map(self._features, inputs))
         if diag:
             return covariance.diagonal()
         if (
@@ -46,6 +49,17 @@ class FeatureKernel(BridgedKernel):
 
     def prediction_strategy(self, *args: Any, **kwargs: Any) -> "FeaturePredictionStrategy":
         return FeaturePredictionStrategy(*args, **kwargs)
+
+
+def fourier_features(x: Tensor, frequencies: Tensor) -> Tensor:
+    r""":math:`[\cos \omega x + \cos \omega' x, \sin \omega x + \sin \omega' x] / 2`, as ``... x n x 2M``.
+
+    :param frequencies: ``... x 2 x M x d``, or ``... x 1 x M x d`` if the two are tied.
+    """
+    first, *second = (x @ member.mT for member in frequencies.unbind(-3))
+    if not second:
+        return torch.cat([first.cos(), first.sin()], -1)
+    return torch.cat([first.cos() + second[0].cos(), first.sin() + second[0].sin()], -1) / 2
 
 
 def is_same_input(x1: Tensor, x2: Tensor) -> bool:

@@ -25,12 +25,13 @@ class SpectralKernel(BridgedKernel):
 
     line_frequencies: Tensor
     line_widths: Tensor
+    _bridge_class = Bridge
 
     def __init__(self, num_dims: int, num_pairs: int, **options: Any) -> None:
         super().__init__(num_dims, **take_kernel_keywords(options))
         self.num_pairs = check_count("num_pairs", num_pairs)
         shape = (self.num_pairs, self.num_dims)
-        self.bridge = Bridge(shape, batch_shape=self.batch_shape, **options)
+        self.bridge = self._bridge_class(shape, batch_shape=self.batch_shape, **options)
         self.register_buffer("line_frequencies", torch.zeros(*self.batch_shape, *shape))
         self.register_buffer("line_widths", torch.zeros(*self.batch_shape, *shape))
         raw_amplitudes = torch.zeros(*self.batch_shape, self.num_pairs)

@@ -107,10 +107,16 @@ class Softmax(Classes):
     def __init__(self, latent: Moments, likelihood: likelihoods.SoftmaxLikelihood) -> None:
         super().__init__(latent)
         self.likelihood = likelihood
-        softmax_logits(likelihood, latent.mean[:0])
+        self._logits(latent.mean[:0])
+
+    def _logits(self, f: Tensor) -> Tensor:
+        return softmax_logits(self.likelihood, f)
+
+    def _by_row(self) -> Moments:
+        return self.latent
 
     def _integrate(self) -> Tensor:
-        mean, variance, covariance = self.latent
+        mean, variance, covariance = self._by_row()
         engine = torch.quasirandom.SobolEngine(mean.size(-1), scramble=True, seed=0)
         half = torch.special.ndtri(engine.draw(NUM_SOFTMAX_SAMPLES // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
         points = torch.cat([half, -half]).to(mean)
@@ -118,8 +124,22 @@ class Softmax(Classes):
         pieces = []
         for centre, root in _row_chunks(mean, roots):
             f = centre.unsqueeze(-2) + (points * root.unsqueeze(-2) if covariance is None else points @ root.mT)
-            pieces.append(softmax_logits(self.likelihood, f).log_softmax(-1).logsumexp(-2) - math.log(len(points)))
+            pieces.append(self._logits(f).log_softmax(-1).logsumexp(-2) - math.log(len(points)))
         return torch.cat(pieces).unflatten(0, mean.shape[:-1])
+
+
+class Dirichlet(Softmax):
+    """A batch of GPs, one for each class, whose latent values are the logits (Milios et al., 2018)."""
+
+    def _logits(self, f: Tensor) -> Tensor:
+        return f
+
+    def _by_row(self) -> Moments:
+        mean, variance, _ = self.latent
+        num_classes = self.likelihood.num_classes
+        if mean.dim() < 4 or mean.size(-3) != num_classes:
+            raise ValueError(f"A Dirichlet likelihood needs a model with batch shape [{num_classes}], a GP per class.")
+        return Moments(mean.squeeze(-1).mT, variance.squeeze(-1).mT)
 
 
 def _row_chunks(mean: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -165,6 +185,8 @@ def observations_of(
         return Observations(latent, "This needs a likelihood. Pass one: predict(model, x, likelihood).")
     if isinstance(likelihood, likelihoods.SoftmaxLikelihood):
         return Softmax(latent, likelihood)
+    if isinstance(likelihood, likelihoods.DirichletClassificationLikelihood):
+        return Dirichlet(latent, likelihood)
     if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
         return Observations(latent, "A fixed-noise likelihood does not know the noise at new points. Pass noise=.")
 

@@ -1,5 +1,10 @@
 from gpytorch.utils.memoize import cached
-from gpytorch.variational import IndependentMultitaskVariationalStrategy, VariationalStrategy
+from gpytorch.variational import (
+    IndependentMultitaskVariationalStrategy,
+    LMCVariationalStrategy,
+    UnwhitenedVariationalStrategy,
+    VariationalStrategy,
+)
 from linear_operator import LinearOperator
 from linear_operator.operators import TriangularLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
@@ -43,3 +48,26 @@ class CopulaIndependentMultitaskVariationalStrategy(CopulaKLMixin, IndependentMu
 
     def _sum_over_outputs(self, kl: Tensor) -> Tensor:
         return kl.sum(-1) if kl.dim() else kl
+
+
+class CopulaUnwhitenedVariationalStrategy(CopulaKLMixin, UnwhitenedVariationalStrategy):
+    """GPyTorch's ``UnwhitenedVariationalStrategy``, with the KL of the frequencies under ``beta``.
+
+    Here q(u) is a distribution over function values, so it means the same under every draw. Use fewer inducing points
+    than the kernel has features, or the prior on those values is singular.
+    """
+
+    @cached(name="cholesky_factor", ignore_args=True)
+    def _cholesky_factor(self, induc_induc_covar: LinearOperator) -> TriangularLinearOperator:
+        factor = psd_safe_cholesky(dense_float64(induc_induc_covar))
+        return TriangularLinearOperator(factor.to(self.inducing_points.dtype))
+
+
+class CopulaLMCVariationalStrategy(CopulaKLMixin, LMCVariationalStrategy):
+    """GPyTorch's ``LMCVariationalStrategy``, with the KL of the frequencies under ``beta``.
+
+    A kernel that the latent functions share counts once, and a kernel with a member for each is summed over them.
+    """
+
+    def _sum_over_outputs(self, kl: Tensor) -> Tensor:
+        return kl.sum(self.latent_dim) if kl.dim() >= -self.latent_dim else kl

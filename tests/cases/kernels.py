@@ -7,10 +7,34 @@ from gpytorch import variational as strategies
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
 from gpytorch.mlls import LeaveOneOutPseudoLikelihood
 
-from gpytorch_baker.kernels import BaKerKernel
-from gpytorch_baker.variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
+from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel, WarpedBaKerKernel
+from gpytorch_baker.variational import (
+    CopulaIndependentMultitaskVariationalStrategy,
+    CopulaLMCVariationalStrategy,
+    CopulaUnwhitenedVariationalStrategy,
+    CopulaVariationalStrategy,
+    CopulaWeightSpaceVariationalStrategy,
+)
 
 from .common import D, baker, exact, svgp, variational
+
+
+def deep(**options):
+    return DeepBaKerKernel(D, widths=(3, 6), **options)
+
+
+def expected(**options):
+    return ExpectedBaKerKernel(D, num_pairs=2, **options)
+
+
+def warped(**options):
+    return WarpedBaKerKernel(stock.MaternKernel(), D, num_pairs=2, **options)
+
+
+def weight_space(model, points, distribution, **options):
+    """Takes the place of a strategy with inducing points, for a kernel with 12 features."""
+    q = strategies.CholeskyVariationalDistribution(12, batch_shape=distribution.batch_shape)
+    return CopulaWeightSpaceVariationalStrategy(model, q, **options)
 
 
 def used_twice():
@@ -44,6 +68,9 @@ FEATURE_KERNELS = {
     "point": lambda: baker(posterior="point"),
     "prior": lambda: baker(posterior="prior"),
     "tempered": lambda: baker(kl_weight=0.25),
+    "matern and laplacian": lambda: baker(spectrum=("matern32", "laplacian")),
+    **{family: lambda family=family: baker(copula=family) for family in ("clayton", "frank", "gumbel", "amh")},
+    "deep": lambda: stock.ScaleKernel(deep()),
     "active dims": lambda: stock.ScaleKernel(BaKerKernel(1, num_pairs=6, active_dims=[1])),
 }
 KERNELS = {
@@ -52,6 +79,9 @@ KERNELS = {
     "baker + baker": lambda: baker() + baker(),
     "baker * rbf": lambda: baker() * stock.RBFKernel(),
     "used twice": used_twice,
+    "expected": lambda: stock.ScaleKernel(expected()),
+    "warped": lambda: stock.ScaleKernel(warped()),
+    "warped baker": lambda: WarpedBaKerKernel(baker(), D, num_pairs=2),
     "no bridge": lambda: stock.ScaleKernel(stock.MaternKernel()),
 }
 CASES = {}
@@ -71,6 +101,13 @@ CASES |= {
     ),
     "stock independent": lambda: wrapped(Independent, baker(batch_shape=[3]), False, num_tasks=3),
     "stock lmc": lambda: wrapped(strategies.LMCVariationalStrategy, baker(), False, num_tasks=2, num_latents=3),
+    "unwhitened": lambda: variational(svgp(baker(), CopulaUnwhitenedVariationalStrategy)),
+    "weight space": lambda: variational(svgp(stock.ScaleKernel(baker()), weight_space)),
+    "weight space, deep": lambda: variational(svgp(deep(), weight_space)),
+    "lmc, shared": lambda: wrapped(CopulaLMCVariationalStrategy, warped(), True, num_tasks=2, num_latents=3),
+    "lmc, weight space": lambda: wrapped(
+        CopulaLMCVariationalStrategy, baker(batch_shape=[3]), True, weight_space, num_tasks=2, num_latents=3
+    ),
     "independent, shared": lambda: wrapped(CopulaIndependentMultitaskVariationalStrategy, baker(), True, num_tasks=3),
     "independent, batched": lambda: wrapped(
         CopulaIndependentMultitaskVariationalStrategy,

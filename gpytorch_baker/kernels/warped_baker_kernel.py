@@ -1,0 +1,84 @@
+import math
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator import LinearOperator
+from torch import Tensor, nn
+
+from .._checks import check_count
+from .._data import fit_to, full_precision, location_and_spread, set_constrained
+from ..bridge import Bridge
+from .bridged_kernel import BridgedKernel, take_kernel_keywords
+from .feature_kernel import fourier_features, is_same_input
+
+GAIN = 0.2  # the unit of the displacement, in standard deviations of the inputs: it sets the size of a step
+REACH = 0.7  # the warp's first lengthscale, in the same unit and per square root of a dimension
+
+
+class WarpedBaKerKernel(BridgedKernel):
+    r"""Any kernel, on inputs that a BaKer mapping moves: its lengthscale can then differ from place to place.
+
+    .. math:: k(x, y) = k_\text{base}(u(x), u(y)), \qquad u(x) = x + \Phi(x) A
+
+    :math:`\Phi` is the mapping of :class:`BaKerKernel`, and :math:`A` is learned. :math:`A` starts at zero, so the
+    kernel starts as its base, and moves away only as far as the data pay for the KL of the frequencies. This kernel's
+    own ``lengthscale`` is that of the warp.
+
+    :param base_kernel: A kernel on ``num_dims`` columns.
+    :param num_dims: The number of (active) input columns.
+    :param num_pairs: The number of frequency pairs in the warp.
+    :param options: As for :class:`BaKerKernel`.
+
+    >>> from gpytorch.kernels import MaternKernel
+    >>> kernel, x = WarpedBaKerKernel(MaternKernel(), 2), torch.randn(5, 2)
+    >>> torch.allclose(kernel(x).to_dense(), kernel.base_kernel(x).to_dense())
+    True
+    """
+
+    spread: Tensor
+
+    def __init__(
+        self, base_kernel: Kernel, num_dims: int, *, num_pairs: int = 8, initial_scale: float = 0.01, **options: Any
+    ) -> None:
+        if not isinstance(base_kernel, Kernel):
+            raise TypeError(f"base_kernel must be a GPyTorch kernel, but got {type(base_kernel).__name__}.")
+        super().__init__(num_dims, **take_kernel_keywords(options))
+        self.num_pairs = check_count("num_pairs", num_pairs)
+        batch_shape = self.batch_shape
+        shape = (self.num_pairs, self.num_dims)
+        self.bridge = Bridge(shape, batch_shape=batch_shape, initial_scale=initial_scale, **options)
+        self.raw_displacement = nn.Parameter(torch.zeros(*batch_shape, 2 * self.num_pairs, self.num_dims))
+        self.register_buffer("spread", torch.ones(*batch_shape, 1, self.num_dims))
+        self.base_kernel = base_kernel
+
+    @property
+    def displacement(self) -> Tensor:
+        """:math:`A`, in the units of the inputs: ``batch_shape x 2M x num_dims``."""
+        return self.raw_displacement * self.spread * GAIN
+
+    def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
+        super().initialize_from_inputs(x, None)
+        self.spread = fit_to(location_and_spread(x)[1], self.spread).clone()
+        set_constrained(self, "lengthscale", REACH * self.spread * self.num_dims**0.5)
+        self.raw_displacement.data.zero_()
+
+    def warp(self, x: Tensor) -> Tensor:
+        """:math:`u(x)` under the current draw, for the active columns: ``... x n x num_dims``."""
+        return self._warp(self._active(x))
+
+    def _warp(self, x: Tensor) -> Tensor:
+        centered = self._centered(x)
+        with full_precision():
+            features = fourier_features(centered, self.bridge(self.lengthscale.reciprocal().unsqueeze(-3)))
+            return x + features @ self.displacement / math.sqrt(self.num_pairs)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
+        first = self._warp(x1)
+        second = first if is_same_input(x1, x2) else self._warp(x2)
+        with full_precision():
+            covariance = self.base_kernel(first, second, diag=diag, **params)
+            return covariance if diag else covariance.evaluate_kernel()
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.base_kernel.num_outputs_per_input(x1, x2)

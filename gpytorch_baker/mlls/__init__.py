@@ -1,0 +1,6 @@
+"""Objectives. Like GPyTorch's, they are per data point and are maximized."""
+
+from .monte_carlo import MonteCarloObjective
+from .network_elbo import NetworkELBO
+
+__all__ = ["MonteCarloObjective", "NetworkELBO"]

@@ -1,0 +1,101 @@
+from contextlib import ExitStack
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_count
+from .._host import BatchNorm, VariationalDistribution
+from ..bridge import Bridge, bridges
+
+
+class MonteCarloObjective(nn.Module):
+    r"""An objective averaged over :math:`K` draws per step (Eq. 15 of BaKer-Nets), with Eq. 16's gradient on request.
+
+    Call it on the inputs: ``loss = -objective(x, y)``. For a bridge with ``gradient="score"`` the gradient is
+
+    .. math:: \frac{1}{K} \sum_k (L_k - b_k) \nabla \log q(\omega_k) - \nabla KL / n,
+
+    where :math:`L_k` is the objective under draw :math:`k`. It is Rao-Blackwellized: the KL is differentiated in closed
+    form, and in a batch of models each bridge sees only its own member's objective. The control variate :math:`b_k` is
+    the mean of the other draws' objectives, or for one draw the objective at the posterior's centre.
+
+    :param objective: A GPyTorch objective, or any module with a ``model`` that is called as ``objective(model(x), y)``.
+    :param num_draws: :math:`K`. The same set is used until an optimizer steps.
+    :param parallel: Evaluate the draws as one batch, rather than one after another. The result is the same. The model
+        must accept a leading batch dimension on its inputs.
+    :param control_variates: If False, :math:`b_k = 0`.
+
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> class GP(gpytorch.models.ExactGP):
+    ...     def forward(self, x):
+    ...         return gpytorch.distributions.MultivariateNormal(0 * x[..., 0], self.kernel(x))
+    >>> x, y = torch.randn(20, 1), torch.randn(20)
+    >>> model = GP(x, y, gpytorch.likelihoods.GaussianLikelihood())
+    >>> model.kernel = BaKerKernel(1, gradient="score")
+    >>> mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    >>> (-MonteCarloObjective(mll, num_draws=8)(x, y)).backward()
+    """
+
+    def __init__(
+        self, objective: nn.Module, num_draws: int = 4, *, parallel: bool = False, control_variates: bool = True
+    ) -> None:
+        super().__init__()
+        if not isinstance(getattr(objective, "model", None), nn.Module):
+            raise TypeError(f"objective must have a model, as GPyTorch's do, but got {type(objective).__name__}.")
+        if parallel and any(isinstance(module, BatchNorm) for module in objective.modules()):
+            raise ValueError("Batch norm would mix the statistics of parallel draws. Use parallel=False.")
+        self.objective: Any = objective
+        self.num_draws = check_count("num_draws", num_draws)
+        self.parallel = parallel
+        self.control_variates = control_variates
+
+    def forward(self, x: Tensor, y: Tensor, **kwargs: Any) -> Tensor:
+        """The mean of ``objective(model(x), y, **kwargs)`` over the draws."""
+        noise = {bridge: bridge.draw_set(self.num_draws) for bridge in bridges(self.objective) if bridge.is_random}
+        scores = [bridge.log_prob_of(draws) for bridge, draws in noise.items() if bridge.gradient == "score"]
+        if self.parallel:
+            values = self._in_parallel(noise, x, y, kwargs)
+        else:
+            each = ({bridge: draws[k] for bridge, draws in noise.items()} for k in range(self.num_draws))
+            values = torch.stack([self._evaluate(draw, x, y, kwargs) for draw in each])
+        if not scores:
+            return values.mean(0)
+
+        signal = values.detach()
+        if self.control_variates and self.num_draws > 1:
+            signal = (signal - signal.mean(0)) * self.num_draws / (self.num_draws - 1)
+        elif self.control_variates:
+            with torch.no_grad():
+                signal = signal - self._evaluate(
+                    {bridge: 0 * draws[0] for bridge, draws in noise.items()}, x, y, kwargs
+                )
+        for score in scores:
+            if score.shape != values.shape:  # every member of this bridge may reach every value
+                score = score.reshape(self.num_draws, -1).sum(-1).view(-1, *[1] * (values.dim() - 1))
+            values = values + signal * (score - score.detach())
+        return values.mean(0)
+
+    def _evaluate(self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        with ExitStack() as stack:
+            for bridge, draw in noise.items():
+                stack.enter_context(bridge.using(draw))
+            output = self.objective.model(x)
+            if isinstance(self.objective, gpytorch.mlls.LeaveOneOutPseudoLikelihood):
+                y = y.expand_as(output.mean)  # it does not broadcast
+            return self.objective(output, y, **kwargs)
+
+    def _in_parallel(self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """Put the draws in front of every batch dimension, on the inputs and on the noise alike."""
+        x = x.unsqueeze(-1) if x.dim() == 1 else x
+        batched = (gpytorch.kernels.Kernel, gpytorch.means.Mean, VariationalDistribution, Bridge)
+        modules = [module for module in self.objective.modules() if isinstance(module, batched)]
+        depth = max([x.dim() - 2, *(len(getattr(module, "batch_shape", ())) for module in modules)])
+
+        def padded(draws: Tensor, num_batch_dims: int) -> Tensor:
+            return draws[(slice(None), *[None] * (depth - num_batch_dims))]
+
+        noise = {bridge: padded(draws, len(bridge.batch_shape)) for bridge, draws in noise.items()}
+        with gpytorch.settings.debug(False):  # an ExactGP would not know its training inputs
+            return self._evaluate(noise, padded(x.expand(self.num_draws, *x.shape), x.dim() - 2), y, kwargs)

@@ -1,0 +1,99 @@
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.distributions import Delta, MultivariateNormal
+from gpytorch.models import ApproximateGP
+from linear_operator.operators import DiagLinearOperator, RootLinearOperator
+from torch import Tensor
+
+from .._data import full_precision
+from .._host import VariationalDistribution, VariationalStrategyBase, reset_variational_distribution
+from ..operators import FeatureOperator
+from .mixin import CopulaKLMixin
+
+
+class _WeightSpaceStrategy(VariationalStrategyBase):
+    def __init__(self, model: ApproximateGP, variational_distribution: VariationalDistribution) -> None:
+        if not isinstance(variational_distribution, VariationalDistribution):
+            raise TypeError(
+                "This strategy takes no inducing points. Pass the model and a variational distribution with one entry "
+                "per feature, such as CholeskyVariationalDistribution(2 * kernel.num_pairs)."
+            )
+        gpytorch.Module.__init__(self)
+        object.__setattr__(self, "model", model)
+        self._jitter_val = 0.0
+        self._variational_distribution = variational_distribution
+        self.register_buffer("variational_params_initialized", torch.tensor(0))
+
+    @property
+    def inducing_points(self) -> Tensor:
+        """None at all. GPyTorch's multitask wrappers read the dtype here."""
+        return next(self._variational_distribution.parameters()).new_empty(0)
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        zeros = self.inducing_points.new_zeros(self._variational_distribution.shape())
+        return MultivariateNormal(zeros, DiagLinearOperator(torch.ones_like(zeros)))
+
+    @property
+    def variational_distribution(self) -> MultivariateNormal | Delta:
+        return self._variational_distribution()
+
+    def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
+        output = self.model.forward(x, **kwargs)
+        if prior:
+            return output
+        features = self._features(output)
+        if not self.variational_params_initialized.item():
+            reset_variational_distribution(self)
+        q = self.variational_distribution
+        with full_precision():
+            mean = output.mean + (features @ q.mean.unsqueeze(-1)).squeeze(-1)
+            if isinstance(q, Delta):
+                return MultivariateNormal(mean, DiagLinearOperator(torch.full_like(mean, 1e-6)))
+            root = features @ q.lazy_covariance_matrix.root_decomposition().root.to_dense()
+        return MultivariateNormal(mean, FeatureOperator(root))
+
+    def _features(self, prior: MultivariateNormal) -> Tensor:
+        covariance = prior.lazy_covariance_matrix.evaluate_kernel()
+        if isinstance(covariance, FeatureOperator) and covariance.is_symmetric:
+            features = covariance.left
+        elif isinstance(covariance, RootLinearOperator) and not isinstance(covariance, DiagLinearOperator):
+            features = covariance.root.to_dense()
+        else:
+            raise TypeError(
+                "The weight-space strategy needs a kernel with finitely many features: BaKerKernel, DeepBaKerKernel, "
+                "or scaled sums of these. For other kernels use CopulaVariationalStrategy."
+            )
+        size = self._variational_distribution.num_inducing_points
+        if features.size(-1) != size:
+            raise ValueError(
+                f"The kernel has {features.size(-1)} features, but the variational distribution has {size} entries. "
+                f"Build it with size {features.size(-1)}."
+            )
+        return features
+
+
+class CopulaWeightSpaceVariationalStrategy(CopulaKLMixin, _WeightSpaceStrategy):
+    r"""A variational posterior on the weights of a feature kernel: no inducing points, and no Cholesky factorization.
+
+    .. math:: f(x) = m(x) + \Phi(x) w, \qquad p(w) = N(0, I), \qquad q(w) = N(\mu, S)
+
+    The weights are independent of the frequencies under q, so only frequencies that are sharp can carry a signal, and
+    at ``kl_weight=1`` few become so. Give the kernel a weight of about 0.1. In :meth:`kl_terms`, ``inducing`` is the KL
+    of the weights.
+
+    :param variational_distribution: One entry per feature (``2 * num_pairs`` for a :class:`BaKerKernel`).
+
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> class GP(ApproximateGP):
+    ...     def __init__(self):
+    ...         q = gpytorch.variational.CholeskyVariationalDistribution(32)
+    ...         super().__init__(CopulaWeightSpaceVariationalStrategy(self, q))
+    ...         self.kernel = BaKerKernel(2, num_pairs=16, kl_weight=0.1)
+    ...     def forward(self, x):
+    ...         return MultivariateNormal(0 * x[..., 0], self.kernel(x))
+    >>> GP()(torch.randn(5, 2)).variance.shape
+    torch.Size([5])
+    """
