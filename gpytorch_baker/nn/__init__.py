@@ -1,6 +1,9 @@
 """Networks whose weights, or whose batch-norm statistics, are random."""
 
 from .extractor import BatchNormExtractor
+from .layers import BaKerConv2d, BaKerLinear
+from .networks import BaKerNet
 from .statistics import collect_statistics
+from .tempering import temper
 
-__all__ = ["BatchNormExtractor", "collect_statistics"]
+__all__ = ["BaKerConv2d", "BaKerLinear", "BaKerNet", "BatchNormExtractor", "collect_statistics", "temper"]

@@ -1,5 +1,5 @@
 """Everything that the contract suite runs. To cover a new kernel, strategy or model, add it to one of these modules."""
 
-from . import dklbn, kernels
+from . import dklbn, kernels, networks
 
-CASES = kernels.CASES | dklbn.CASES
+CASES = kernels.CASES | dklbn.CASES | networks.CASES

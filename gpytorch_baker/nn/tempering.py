@@ -1,0 +1,113 @@
+"""How much KL a network can bear, and the warning when it was given more."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import draws
+from .._checks import check_count
+from ..bridge import Bridge, bridges
+from ..copulas import GaussianCopula
+from ._gaussian import GaussianKL, gaussian_draw
+
+KL_BUDGET = 3.0
+COLLAPSED_SHARE = 0.1
+STEPS_PER_CHECK = 50
+
+
+class LayerBridge(Bridge):
+    """The bridge of a layer. It knows whether its ``kl_weight`` was chosen, and warns if training collapses it."""
+
+    def __init__(self, shape: Sequence[int], *, kl_weight: float | None = None, **options: Any) -> None:
+        super().__init__(shape, **options)
+        self.has_default_weight = True
+        if kl_weight is not None:
+            self.kl_weight = kl_weight
+        self.units = ""
+        self._steps = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "kl_weight":
+            self.has_default_weight = False
+
+    def _gaussian_parameters(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        if self.family is not GaussianCopula or self.loc is None or self.raw_scale is None or self.raw_copula is None:
+            return None
+        return self.loc, self.raw_scale, self.raw_copula
+
+    def _transform(self, noise: Tensor) -> Tensor:
+        parameters = self._gaussian_parameters()
+        return super()._transform(noise) if parameters is None else gaussian_draw(*parameters, noise, self.pair_dim)
+
+    def kl_divergence(self) -> Tensor:
+        parameters = self._gaussian_parameters()
+        if parameters is None:
+            return super().kl_divergence()
+        kl = GaussianKL.apply(*parameters, self.pair_dim)
+        if kl.requires_grad:
+            kl.register_hook(self._on_kl_gradient)
+        return kl
+
+    def signal_share(self) -> float:
+        r"""The largest :math:`\|\mu\|^2 / (\|\mu\|^2 + \|s\|^2)` of any unit: 1 for a point, and 0 at the prior."""
+        if self.loc is None:
+            return 0.0
+        with torch.no_grad():
+            signal, noise = (
+                part.square().sum(self.pair_dim).flatten(self.pair_dim + 2).sum(-1) for part in (self.loc, self.scale)
+            )
+            return (signal / (signal + noise)).max().item()
+
+    def end_draw(self) -> None:
+        super().end_draw()
+        self._steps += 1
+        is_due = self._steps % STEPS_PER_CHECK == 0 and self.posterior == "full" and "collapse" not in self._warned
+        if is_due and self.signal_share() < COLLAPSED_SHARE:
+            self.warn_once(
+                "collapse",
+                "The posterior of a BaKer layer has collapsed onto its prior: its frequencies are noise, so the "
+                "network has lost what it learned. Train again with a smaller kl_weight (in front of a GP, call "
+                "gpytorch_baker.nn.temper(model, num_data) first).",
+                draws._spent,
+            )
+
+    def _options(self) -> str:
+        return f"{super()._options()}, {self.units}"
+
+
+def default_kl_weight(model: nn.Module, num_data: int) -> float:
+    """The weight of :func:`temper`, or 1 if every layer of ``model`` has been given a weight of its own."""
+    layers = _bridges_with_kl(model)
+    return _bearable_weight(layers, num_data) if any(bridge.has_default_weight for bridge in layers) else 1.0
+
+
+def temper(model: nn.Module, num_data: int) -> float:
+    r"""Give every BaKer layer in ``model`` a ``kl_weight`` that will not collapse it, and return that weight.
+
+    .. math:: \lambda = \min(1, 3 n / P)
+
+    for :math:`n` training points and :math:`P` random frequencies. At the optimum each frequency's noise costs up to
+    :math:`\lambda / 2` nats of log likelihood, so this bounds the cost per point, whatever the size of the network.
+    ``NetworkELBO`` uses the same weight by default. Call this for layers that are trained under a GP's objective.
+
+    >>> from gpytorch_baker.nn import BaKerLinear
+    >>> temper(BaKerLinear(100, 100), num_data=200)
+    0.03
+    """
+    layers = _bridges_with_kl(model)
+    weight = _bearable_weight(layers, num_data)
+    for bridge in layers:
+        bridge.kl_weight = weight
+    return weight
+
+
+def _bridges_with_kl(model: nn.Module) -> list[LayerBridge]:
+    return [b for b in bridges(model) if isinstance(b, LayerBridge) and b.posterior in ("full", "copula")]
+
+
+def _bearable_weight(layers: list[LayerBridge], num_data: int) -> float:
+    size = sum(bridge.shape.numel() * (1 if bridge.stationary else 2) for bridge in layers)
+    return min(1.0, KL_BUDGET * check_count("num_data", num_data) / max(size, 1))
