@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -70,6 +70,11 @@ def evaluate(output: object) -> None:
     """Make the kernels behind a lazy result run."""
     if isinstance(output, MultivariateNormal):
         output.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2)
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> int:
+    """The sum of the tensors' float32 bit patterns: exact, and the same on any device and in float64."""
+    return int(sum(tensor.detach().float().view(torch.int32).sum(dtype=torch.int64) for tensor in tensors))
 
 
 def location_and_spread(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import copy
 from typing import Any, TypeVar
 
 import gpytorch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase as GaussianLikelihoodBase
 from gpytorch.likelihoods import _OneDimensionalLikelihood as OneDimensionalLikelihood
 from gpytorch.settings import _feature_flag as FeatureFlag
@@ -20,6 +21,7 @@ __all__ = [
     "VariationalDistribution",
     "VariationalStrategyBase",
     "clear_caches",
+    "has_forward_hooks",
     "is_same_view",
     "replicate",
     "reset_variational_distribution",
@@ -35,9 +37,15 @@ def clear_caches(model: nn.Module) -> None:
             module._clear_cache()
 
 
-def reset_variational_distribution(strategy: VariationalStrategyBase) -> None:
-    """Set q(u) to the prior now, as the strategy would on its first call."""
-    strategy._variational_distribution.initialize_variational_distribution(strategy.prior_distribution)
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether calling ``module`` does more than its class's ``forward``."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def reset_variational_distribution(strategy: VariationalStrategyBase, start: MultivariateNormal | None = None) -> None:
+    """Set q(u) to ``start``, or to the prior, as the strategy would on its first call."""
+    start = strategy.prior_distribution if start is None else start
+    strategy._variational_distribution.initialize_variational_distribution(start)
     strategy.variational_params_initialized.fill_(1)
 
 

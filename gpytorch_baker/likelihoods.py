@@ -6,6 +6,8 @@ import gpytorch
 from torch import Tensor
 from torch.distributions import Categorical
 
+from ._data import full_precision
+
 
 class SoftmaxLikelihood(gpytorch.likelihoods.SoftmaxLikelihood):
     r"""GPyTorch's softmax likelihood, :math:`p(y \mid f) = \mathrm{softmax}(W f)`, for batches of any size.
@@ -26,6 +28,10 @@ class SoftmaxLikelihood(gpytorch.likelihoods.SoftmaxLikelihood):
         getattr(function_dist, "safe_readers", []).append(self)  # tells DKLBN that it need not warn
         return super().expected_log_prob(observations, function_dist, *args, **kwargs)
 
+    def log_marginal(self, observations: Tensor, function_dist: Any, *args: Any, **kwargs: Any) -> Tensor:
+        getattr(function_dist, "safe_readers", []).append(self)
+        return super().log_marginal(observations, function_dist, *args, **kwargs)
+
 
 def softmax_logits(likelihood: gpytorch.likelihoods.SoftmaxLikelihood, f: Tensor) -> Tensor:
     """The logits of the classes for latent values ``... x num_features``."""
@@ -34,4 +40,5 @@ def softmax_logits(likelihood: gpytorch.likelihoods.SoftmaxLikelihood, f: Tensor
             f"The likelihood expects {likelihood.num_features} latent functions, but got {f.size(-1)}. "
             f"Build the model with num_outputs={likelihood.num_features}."
         )
-    return f if likelihood.mixing_weights is None else f @ likelihood.mixing_weights.mT
+    with full_precision():
+        return f if likelihood.mixing_weights is None else f @ likelihood.mixing_weights.mT

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,9 +8,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from .._checks import check_count, check_tensor, dtype_of
+from .._data import backbone_precision, fingerprint, is_autocast_on
 from .._host import BatchNorm
 from ..draws import RandomModule
 from . import architectures
+from .passengers import Passengers
+from .spectral import SpectralBound
+from .stacked import StackedNetwork, can_stack
 from .standardize import Standardize
 
 
@@ -20,10 +25,15 @@ class BatchNormExtractor(RandomModule):
     mode it uses one of ``num_draws`` sets of statistics, which :func:`collect_statistics` stores after training, so a
     row's features do not depend on the other rows.
 
+    A batch-norm layer that you put in eval mode while the network trains, before or after wrapping it, is frozen: it
+    keeps its running statistics in every draw, and stays in eval mode until you call its own ``train()``.
+
     :param network: Any module with batch-norm layers that maps ``n x ...`` to ``n x num_features``.
     :param num_features: The width of its output.
     :param num_draws: How many sets of statistics to store.
     :param input_shape: The shape of one input. With it, inputs are checked, and may be flat rows as well.
+    :param spectral_bound: A bound, such as 3.0, on the Lipschitz constant of each linear, convolutional and batch-norm
+        layer (see :class:`~gpytorch_baker.nn.spectral.SpectralBound`). Convolutions need ``input_shape`` for it.
 
     >>> extractor = BatchNormExtractor.conv((1, 8, 8), num_features=2)
     >>> extractor(torch.rand(5, 1, 8, 8)).shape, extractor(torch.rand(3, 5, 64)).shape
@@ -36,7 +46,13 @@ class BatchNormExtractor(RandomModule):
     drawn: Tensor
 
     def __init__(
-        self, network: nn.Module, *, num_features: int, num_draws: int = 32, input_shape: Sequence[int] | None = None
+        self,
+        network: nn.Module,
+        *,
+        num_features: int,
+        num_draws: int = 32,
+        input_shape: Sequence[int] | None = None,
+        spectral_bound: float | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(network, nn.Module):
@@ -53,43 +69,44 @@ class BatchNormExtractor(RandomModule):
         if not all(layer.num_features for layer in layers.values()):
             raise ValueError("The network has lazy layers. Call it on one batch first, so that they know their sizes.")
 
-        # A layer that is in eval mode on its own, or that is in eval mode and cannot learn, was frozen on purpose.
-        self._frozen = [
-            name
-            for name, layer in layers.items()
-            if not layer.training
-            and (network.training or (layer.affine and not any(p.requires_grad for p in layer.parameters())))
-        ]
         like = next(network.parameters(), torch.zeros(()))
         num_channels = sum(layer.num_features for layer in layers.values())
         self.register_buffer("means", like.new_zeros(self.num_draws, num_channels))
         self.register_buffer("variances", like.new_ones(self.num_draws, num_channels))
-        self.register_buffer("drawn", torch.tensor([name not in self._frozen for name in layers], device=like.device))
+        self.register_buffer("drawn", like.new_ones(len(layers), dtype=torch.bool))
+        self.spectral = None if spectral_bound is None else SpectralBound(network, spectral_bound, input_shape)
+        self.stacked: StackedNetwork | None = None
+        self._frozen: set[str] = set()
         self._index = self._fingerprint = 0
         self._collected = False
         self._input_ndim = -1 if self.input_shape is None else len(self.input_shape)
+        self.note_frozen_layers()
         if not network.training:
             self.train()
 
     @classmethod
     def conv(
-        cls, input_shape: Sequence[int], *, num_features: int = 16, pool: bool = True, num_draws: int = 32
+        cls, input_shape: Sequence[int], *, num_features: int = 16, pool: bool = True, **options: Any
     ) -> "BatchNormExtractor":
         """The paper's network: 3 x 3 convolutions with 32 and 64 filters, 100 hidden units, and a linear map.
 
         :param input_shape: ``(channels, height, width)``
         :param pool: Follow each convolution with 2 x 2 max pooling, which the paper does not.
+        :param options: ``num_draws`` and ``spectral_bound``.
         """
         network = architectures.conv(input_shape, pool, num_features)
-        return cls(network, num_features=num_features, num_draws=num_draws, input_shape=input_shape)
+        return cls(network, num_features=num_features, input_shape=input_shape, **options)
 
     @classmethod
     def mlp(
-        cls, num_dims: int, *, num_features: int = 16, widths: Sequence[int] = (128, 64), num_draws: int = 32
+        cls, num_dims: int, *, num_features: int = 16, widths: Sequence[int] = (128, 64), **options: Any
     ) -> "BatchNormExtractor":
-        """Linear, batch-norm and ReLU layers of the given ``widths`` for rows of ``num_dims``, then a linear map."""
+        """Linear, batch-norm and ReLU layers of the given ``widths`` for rows of ``num_dims``, then a linear map.
+
+        :param options: ``num_draws`` and ``spectral_bound``.
+        """
         network = architectures.mlp(num_dims, widths, num_features)
-        return cls(network, num_features=num_features, num_draws=num_draws, input_shape=(num_dims,))
+        return cls(network, num_features=num_features, input_shape=(num_dims,), **options)
 
     def norm_layers(self) -> dict[str, BatchNorm]:
         """The network's batch-norm layers by name. Their channels, in this order, are the columns of ``means``."""
@@ -104,14 +121,56 @@ class BatchNormExtractor(RandomModule):
 
     def hold(self) -> None:
         if not self._held:
+            self.note_frozen_layers()
             self._check_statistics()
         super().hold()
 
+    def accelerate(self) -> None:
+        """In a held copy, fold the spectral bound into the weights, and take the fast path if the network allows."""
+        if self.spectral is not None:
+            for name, weight in self.spectral(self.network).items():
+                self.network.get_submodule(name.rpartition(".")[0]).weight = nn.Parameter(weight, requires_grad=False)
+            self.spectral = None
+        if can_stack(self.network):
+            statistics = {self.network.get_submodule(name): pair for name, pair in self._statistics().items()}
+            self.stacked = StackedNetwork(self.network, statistics)
+
     def train(self, mode: bool = True) -> Any:
+        self.note_frozen_layers()
         super().train(mode)
-        for name in self._frozen:
-            self.network.get_submodule(name).eval()
+        self._set_frozen(self._frozen)
         return self
+
+    def note_frozen_layers(self) -> None:
+        """Bring ``drawn`` up to date with the layers' modes, which tell only while the extractor is training.
+
+        If the whole network is in eval mode, as a pretrained one often is, only layers that cannot learn count.
+        """
+        if self.training and not self._held:
+            idle = {name: layer for name, layer in self.norm_layers().items() if not layer.training}
+            fixed = {name for name, layer in idle.items() if layer.affine and not layer.weight.requires_grad}
+            self._set_frozen(set(idle) if self.network.training else fixed | (self._frozen & set(idle)))
+
+    def _set_frozen(self, names: set[str]) -> None:
+        for name in names:
+            self.network.get_submodule(name).eval()
+        if names != self._frozen:
+            with torch.inference_mode(False):
+                self._frozen, self.drawn = names, self.drawn.new_tensor([n not in names for n in self.norm_layers()])
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.note_frozen_layers()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.note_frozen_layers()
+        own = self._frozen  # loading freezes what was frozen then, and thaws nothing
+        super()._load_from_state_dict(*args, **kwargs)
+        self._frozen = {name for name, drawn in zip(self.norm_layers(), self.drawn.tolist(), strict=True) if not drawn}
+        self._set_frozen(self._frozen | own)
+
+    def _options(self) -> str:
+        return "" if self.spectral is None else f"spectral_bound={self.spectral.bound}"
 
     def store_statistics(self, means: Tensor, variances: Tensor) -> None:
         """Keep ``num_draws x channels`` statistics, as those of the current weights."""
@@ -119,17 +178,17 @@ class BatchNormExtractor(RandomModule):
         self._index, self._collected, self._fingerprint = 0, True, self._weights_fingerprint()
 
     def _weights_fingerprint(self) -> int:
-        """The sum of the weights' float32 bit patterns: exact, and the same on any device and in float64."""
-        scalings = [b for layer in self.network.modules() if isinstance(layer, Standardize) for b in layer.buffers()]
-        tensors = (*self.network.parameters(), *scalings)
-        return int(sum(tensor.detach().float().view(torch.int32).sum(dtype=torch.int64) for tensor in tensors))
+        """A checksum of all that the statistics depend on, the running statistics of frozen layers included."""
+        fixed = [layer for layer in self.modules() if isinstance(layer, (Standardize, SpectralBound))]
+        fixed += [self.network.get_submodule(name) for name in self._frozen]  # type: ignore[misc]
+        return fingerprint([*self.network.parameters(), *(buffer for layer in fixed for buffer in layer.buffers())])
 
     def _check_statistics(self) -> None:
         fix = "Call gpytorch_baker.nn.collect_statistics(model, train_x) after training and before predicting."
         if not self._collected:
             raise RuntimeError(f"The batch-norm statistics are missing. {fix}")
         if self._fingerprint != self._weights_fingerprint():
-            raise RuntimeError(f"The batch-norm statistics are stale: the weights have changed since. {fix}")
+            raise RuntimeError(f"The batch-norm statistics are stale: weights or frozen layers have changed. {fix}")
 
     def leading_shape(self, x: Tensor) -> torch.Size:
         """The dimensions of ``x`` that count inputs."""
@@ -149,44 +208,88 @@ class BatchNormExtractor(RandomModule):
     def row_dim(self, x: Tensor) -> int:
         return len(self.leading_shape(x)) - 1
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Map ``... x n x input_shape`` to ``... x n x num_features``."""
-        takes_floats = isinstance(x, Tensor) and (x.is_floating_point() or self.input_shape is not None)
-        is_autocast = isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-        check_tensor("The extractor's input", x, dtype_of(self.network) if takes_floats and not is_autocast else None)
-        leading = self.leading_shape(x)
-        rows = x.reshape(math.prod(leading), *(self.input_shape or x.shape[len(leading) :]))
-        features = self._on_batch_statistics(rows) if self.training else self._on_stored_statistics(rows)
-        if not isinstance(features, Tensor) or features.shape != (len(rows), self.num_features):
+    def forward(self, x: Tensor, passengers: Tensor | None = None) -> Any:
+        """Map ``... x n x input_shape`` to ``... x n x num_features``.
+
+        :param passengers: More inputs, such as inducing points, that go through the network in the same pass but do
+            not enter its statistics. Their features are then returned too, as the second of a pair.
+        """
+        rows = self._rows(x)
+        joined = rows if passengers is None else torch.cat([rows, self._rows(passengers)])
+        with backbone_precision():
+            output = self._on_batch_statistics(joined, len(rows)) if self.training else self._on_current_draw(joined)
+        features = self._checked(output, len(joined))
+        self._input_ndim = rows.dim() - 1
+        own = features[: len(rows)].reshape(*self.leading_shape(x), self.num_features)
+        return own if passengers is None else (own, features[len(rows) :])
+
+    def first_draws(self, x: Tensor, num_draws: int) -> Tensor:
+        """The features under the first stored draws, ``num_draws x ... x n x num_features``, of a held copy."""
+        rows = self._rows(x)
+        with backbone_precision():
+            outputs = self._on_stored_statistics(rows, range(num_draws))
+        features = torch.stack([self._checked(output, len(rows)) for output in outputs])
+        return features.reshape(num_draws, *self.leading_shape(x), self.num_features)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        dtype = None
+        if isinstance(x, Tensor) and x.is_floating_point():
+            dtype = None if is_autocast_on() else dtype_of(self.network)
+        elif self.input_shape is not None and not any(isinstance(m, nn.Embedding) for m in self.network.modules()):
+            dtype = dtype_of(self.network)
+        leading = self.leading_shape(check_tensor("The extractor's input", x, dtype))
+        return x.reshape(math.prod(leading), *(self.input_shape or x.shape[len(leading) :]))
+
+    def _checked(self, features: Any, num_rows: int) -> Tensor:
+        if not isinstance(features, Tensor) or features.shape != (num_rows, self.num_features):
             got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise ValueError(
-                f"The network must map {len(rows)} inputs to a {len(rows)} x {self.num_features} tensor "
+                f"The network must map {num_rows} inputs to a {num_rows} x {self.num_features} tensor "
                 f"(num_features), but gave {got}. Correct num_features; for batches of inputs, pass input_shape."
             )
-        self._input_ndim = rows.dim() - 1
-        return features.reshape(*leading, self.num_features)
+        return features.to(torch.promote_types(features.dtype, self.means.dtype))  # up from autocast's precision
 
-    def _on_batch_statistics(self, rows: Tensor) -> Tensor:
-        if len(rows) < 2:
+    def _run(self, rows: Tensor, statistics: dict[str, Tensor]) -> Any:
+        tensors = statistics if self.spectral is None else statistics | self.spectral(self.network)
+        return functional_call(self.network, tensors, (rows,), tie_weights=False) if tensors else self.network(rows)
+
+    def _on_batch_statistics(self, rows: Tensor, num_data: int) -> Any:
+        if num_data < 2:
             raise ValueError(
-                f"Batch norm needs at least two rows in a training batch, but got {len(rows)}. Pass drop_last=True to "
+                f"Batch norm needs at least two rows in a training batch, but got {num_data}. Pass drop_last=True to "
                 "the DataLoader, or use gpytorch_baker.predict to predict."
             )
-        features = self.network(rows)
+        layers = self.norm_layers()
+        if num_data < len(rows) and any(isinstance(layer, nn.SyncBatchNorm) for layer in layers.values()):
+            raise ValueError('SyncBatchNorm cannot leave inducing points out. Use inducing_space="feature".')
         if torch.is_grad_enabled():  # layers that train in eval mode are frozen, however they got there
-            self.drawn = self.drawn.new_tensor([layer.training for layer in self.norm_layers().values()])
-        return features
+            self._set_frozen({name for name, layer in layers.items() if not layer.training})
+            if self.spectral is not None:
+                self.spectral.update(self.network)
+        with Passengers(num_data, len(rows)) if num_data < len(rows) else nullcontext():
+            return self._run(rows, {})
 
-    def _on_stored_statistics(self, rows: Tensor) -> Tensor:
+    def _on_current_draw(self, rows: Tensor) -> Any:
         if not self._held:
             self._check_statistics()
         self.warn_of_single_draw()
+        return self._on_stored_statistics(rows, range(self._index, self._index + 1))[0]
+
+    def _on_stored_statistics(self, rows: Tensor, draws: range) -> Sequence[Any]:
+        if self.stacked is not None:
+            return self.stacked(rows, draws)
+        if any(layer.training for layer in self.norm_layers().values()):
+            raise RuntimeError("The extractor is in eval mode, but a batch-norm layer in it is not. Call model.eval().")
+        buffers = {
+            f"{name}.{field}".lstrip("."): values
+            for name, pair in self._statistics().items()
+            for field, values in zip(("running_mean", "running_var"), pair, strict=True)
+        }
+        return [self._run(rows, {name: values[k] for name, values in buffers.items()}) for k in draws]
+
+    def _statistics(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each layer's stored means and variances, ``num_draws x channels``."""
         layers = self.norm_layers()
         sizes = [layer.num_features for layer in layers.values()]
-        statistics = {}
-        for field, values in (("running_mean", self.means), ("running_var", self.variances)):
-            for name, value in zip(layers, values[self._index].split(sizes), strict=True):
-                statistics[f"{name}.{field}".lstrip(".")] = value
-        if any(layer.training for layer in layers.values()):
-            raise RuntimeError("The extractor is in eval mode, but a batch-norm layer in it is not. Call model.eval().")
-        return functional_call(self.network, statistics, (rows,), tie_weights=False)
+        pairs = zip(self.means.split(sizes, -1), self.variances.split(sizes, -1), strict=True)
+        return dict(zip(layers, pairs, strict=True))

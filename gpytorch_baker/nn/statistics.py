@@ -3,10 +3,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from .._checks import check_count, warn
-from .._data import Inputs, as_inputs, batch_inputs, evaluate, is_stock_gp, row_dim, seeded
+from .._data import Inputs, as_inputs, batch_inputs, evaluate, full_precision, is_stock_gp, row_dim, seeded
 from .._host import BatchNorm, clear_caches, replicate
 from ..draws import RandomModule, new_seed, random_modules
 from .extractor import BatchNormExtractor
@@ -16,7 +17,8 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     r"""Store the draws of every :class:`BatchNormExtractor` in ``model``: the statistics of ``num_draws`` minibatches.
 
     Draw :math:`k` is the mean and the (biased) variance that each batch-norm layer sees when minibatch :math:`B_k` goes
-    through the network, with dropout off. Call this after training. Nothing else in the model changes.
+    through the network, with dropout off. Call this after training. Nothing else in the model changes, but that a
+    spectral bound catches up with the last optimizer step.
 
     :param x: The training inputs, from which each minibatch is sampled without replacement, or a ``DataLoader``, whose
         first batches are used as they come (so let it shuffle).
@@ -30,6 +32,10 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     extractors = [module for module in random_modules(model) if isinstance(module, BatchNormExtractor)]
     if not extractors:
         raise ValueError("The model has no BatchNormExtractor, so nothing to collect. Wrap its network in one.")
+    for extractor in extractors:
+        extractor.note_frozen_layers()
+        if extractor.spectral is not None:
+            extractor.spectral.update(extractor.network)
     if not any(extractor.drawn.any() for extractor in extractors):
         warn("Every batch-norm layer is frozen, so all draws are equal. Train some of them in training mode.")
     check_count("batch_size", batch_size, minimum=2)
@@ -39,7 +45,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     frequencies = [module for module in random_modules(replica) if not isinstance(module, BatchNormExtractor)]
     for module in random_modules(replica):
         RandomModule.hold(module)
-    with torch.no_grad(), seeded(check_count("seed", seed, minimum=0)):
+    with torch.no_grad(), full_precision(), seeded(check_count("seed", seed, minimum=0)):
         for inputs in itertools.islice(_minibatches(model, x, batch_size), max(e.num_draws for e in extractors)):
             for module in frequencies:
                 module.redraw(new_seed())
@@ -51,6 +57,20 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
         extractor.store_statistics(*torch.stack(recorder.draws[: extractor.num_draws], 1))
         extractor._input_ndim = recorder.extractor._input_ndim
     clear_caches(model)
+    warn_of_inducing_points(model)
+
+
+def warn_of_inducing_points(model: nn.Module) -> None:
+    """Warn if a variational strategy sends its inducing points through an extractor, which it does with the batch."""
+    if isinstance(model, ApproximateGP) and is_stock_gp(model):
+        for extractor in model.modules():
+            if isinstance(extractor, BatchNormExtractor):
+                extractor.warn_once(
+                    "inducing points",
+                    "This ApproximateGP runs its extractor in forward, so in training its inducing points enter the "
+                    "batch-norm statistics, and it predicts with other statistics than it was trained on. Use "
+                    'DKLBN(extractor, inducing_space="input"), or run the extractor before the GP.',
+                )
 
 
 def _run(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -97,16 +117,21 @@ class _Recorder:
         self.layers = list(extractor.norm_layers().values())
         self.draws: list[Tensor] = []
         self.seen: dict[nn.Module, Tensor] = {}
-        self.has_run = False
+        self.has_run, self.num_passengers = False, 0
         extractor.training = True
-        extractor.register_forward_hook(lambda *_: setattr(self, "has_run", True))
+        extractor.register_forward_pre_hook(self._start, with_kwargs=True)
         for layer, is_drawn in zip(self.layers, extractor.drawn.tolist(), strict=True):
             if is_drawn or layer.running_mean is None:
                 layer.training, layer.track_running_stats = True, False
                 layer.register_forward_pre_hook(self._record)
 
+    def _start(self, extractor: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+        passengers = args[1] if len(args) > 1 else kwargs.get("passengers")
+        self.has_run = True
+        self.num_passengers = 0 if passengers is None else extractor.leading_shape(passengers).numel()
+
     def _record(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        x = args[0].to(self.extractor.means.dtype)
+        x = args[0][: len(args[0]) - self.num_passengers].to(self.extractor.means.dtype)
         variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
         moments = torch.stack([mean, variance])
         if not moments.isfinite().all():
