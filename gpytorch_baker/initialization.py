@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,14 +14,31 @@ from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussi
 from gpytorch.models import ApproximateGP, ExactGP
 from sklearn.cluster import kmeans_plusplus
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, SequentialSampler
 
 from ._checks import check_columns, check_tensor
-from ._data import Inputs, as_inputs, evaluate, fit_to, location_and_spread, restoring_modes, row_dim, set_constrained
+from ._data import (
+    Inputs,
+    as_inputs,
+    batch_inputs,
+    evaluate,
+    fit_to,
+    full_precision,
+    location_and_spread,
+    restoring_modes,
+    row_dim,
+    set_constrained,
+)
 from ._host import GaussianLikelihoodBase, VariationalStrategyBase, clear_caches, reset_variational_distribution
 from ._structure import starting_lengthscale
 from .draws import new_seed, random_modules
+from .kernels.bridged_kernel import BridgedKernel
+from .models import DKLBN, start
+from .nn import BatchNormExtractor
+from .nn.statistics import warn_of_inducing_points
 
 MAX_ROWS = 2048
+MIN_ROWS, MAX_ENTRIES = 256, 2**23  # fewer rows of large images, whose activations must fit in memory
 DISTANCE_KERNELS = (
     kernels.RBFKernel,
     kernels.MaternKernel,
@@ -31,7 +49,11 @@ DISTANCE_KERNELS = (
 
 
 def initialize_from_data(
-    model: nn.Module, train_x: Inputs, train_y: Tensor | None = None, *, likelihood: Likelihood | None = None
+    model: nn.Module,
+    train_x: Inputs | Iterable[Any],
+    train_y: Tensor | None = None,
+    *,
+    likelihood: Likelihood | None = None,
 ) -> None:
     """Set a model's centres, scales, frequencies and inducing points from its training data. Call it before training.
 
@@ -43,11 +65,13 @@ def initialize_from_data(
       if regression targets vary faster than that;
     - a variational strategy's inducing points are spread over its inputs (k-means++), and q(u) is set to the prior;
     - for regression, a ``ConstantMean`` gets the targets' mean, ``ScaleKernel``s their variance, and a Gaussian
-      likelihood a tenth of it.
+      likelihood a tenth of it;
+    - for class labels, a ``DKLBN`` gets a variance that allows confident logits, and a q(u) fitted to the labels.
 
     Hyperparameters with ``requires_grad=False`` stay. If anything raises, the model is left as it was.
 
-    :param train_x: The inputs, or a tuple of them for a model that takes several.
+    :param train_x: The inputs, or a tuple of them for a model that takes several; or a ``DataLoader`` of inputs, or
+        of inputs and targets. One that goes through its data in order is read to the end, and only the sample is kept.
     :param train_y: The targets: ``n``, or ``n x T``. They count as class labels if they are integers, or all lie in
         {-1, 0, 1}, unless the likelihood says otherwise.
     :param likelihood: The likelihood, if the model does not hold it.
@@ -59,14 +83,17 @@ def initialize_from_data(
     1980.0
     """
     modules = random_modules(model)
-    inputs, targets = _sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)
+    if isinstance(train_x, DataLoader):
+        if train_y is not None:
+            raise ValueError("train_y cannot be matched to a DataLoader's rows. Let the loader give (x, y) batches.")
+        train_x, train_y = _sample_loader(model, train_x)
+    inputs, y = _sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)  # type: ignore[arg-type]
     likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
-    if targets is not None and not _is_regression(targets, likelihood):
-        targets = None
+    targets, labels = (y, None) if y is None or _is_regression(y, likelihood) else (None, y)
 
     saved = copy.deepcopy(model.state_dict())
     try:
-        with torch.no_grad(), restoring_modes(model):
+        with torch.no_grad(), full_precision(), restoring_modes(model):
             if not model.training:
                 model.train()
             _initialize_from_inputs(model, inputs, targets)
@@ -77,11 +104,38 @@ def initialize_from_data(
             clear_caches(model)
             for strategy in _inducing_strategies(model):
                 reset_variational_distribution(strategy)
+            if labels is not None and isinstance(model, DKLBN):
+                _initialize_from_labels(model, likelihood, inputs[0], labels)
     except BaseException:
         model.load_state_dict(saved)
         raise
     finally:
         clear_caches(model)
+
+
+def _sample_size(x: Tensor, dim: int) -> int:
+    return min(MAX_ROWS, max(MIN_ROWS, MAX_ENTRIES // max(math.prod(x.shape[dim + 1 :]), 1)))
+
+
+def _sample_loader(model: nn.Module, loader: DataLoader) -> tuple[Tensor, Tensor | None]:
+    """A sample of a loader's inputs and targets: the rows that drew the smallest random keys so far."""
+    kept: list[Tensor] = []
+    for batch in loader:
+        x = batch_inputs(batch)
+        y = batch[1:2] if isinstance(batch, (tuple, list)) else ()
+        if any(not isinstance(part, Tensor) or part.shape[:1] != x.shape[:1] for part in y):
+            raise ValueError("The second part of a DataLoader's batch must be a tensor with a target for each row.")
+        parts = [torch.rand(len(x), device="cpu"), x, *y]
+        parts = [torch.cat(pair) for pair in zip(kept, parts, strict=True)] if kept else parts
+        size = _sample_size(x, 0)
+        rows = parts[0].argsort()[:size]
+        kept = [part[rows] for part in parts]
+        if len(rows) == size and not isinstance(loader.sampler, SequentialSampler):
+            break  # it shuffles, or it is a stream that may never end
+    if not kept:
+        raise ValueError("The DataLoader gave no batch. Pass one over the training data.")
+    device = next(model.parameters(), kept[1]).device
+    return kept[1].to(device), kept[2].to(device) if len(kept) > 2 else None
 
 
 def _sample_rows(
@@ -101,8 +155,9 @@ def _sample_rows(
                 f"train_x has {num_rows} rows, but train_y has shape {tuple(shape)}. Give each row a target."
             )
         y = y if (len(shape) == dim + 2 and shape[-2] == num_rows) or shape[-1] != num_rows else y.unsqueeze(-1)
-    if num_rows > MAX_ROWS:
-        rows = torch.randperm(num_rows, device=inputs[0].device)[:MAX_ROWS]
+    size = _sample_size(inputs[0], dim)
+    if num_rows > size:
+        rows = torch.randperm(num_rows, device=inputs[0].device)[:size]
         inputs = tuple(part.index_select(dim, rows) for part in inputs)
         y = None if y is None else y.index_select(-2, rows)
     return inputs, y
@@ -135,6 +190,10 @@ def _initialize_from_inputs(model: nn.Module, inputs: tuple[Tensor, ...], y: Ten
                 )
             elif isinstance(module, kernels.InducingPointKernel):
                 stack.enter_context(_before_forward(module, functools.partial(_initialize_sparse_kernel, module)))
+            elif isinstance(module, BatchNormExtractor):
+                stack.enter_context(_before_forward(module, lambda _: warn_of_inducing_points(model)))
+            elif isinstance(module, DKLBN) and module.inducing_space == "input":
+                stack.enter_context(_before_forward(module.extractor, functools.partial(_initialize_inputs, module)))
         for strategy in _inducing_strategies(model):
             strategy.variational_params_initialized.fill_(1)  # or it would run the prior on the old points first
             stack.enter_context(_before_forward(strategy, functools.partial(_initialize_strategy, strategy)))
@@ -179,8 +238,13 @@ def _initialize_lengthscale(kernel: kernels.Kernel, targets: list[Tensor | None]
 
 
 def _initialize_strategy(strategy: VariationalStrategyBase, x: Tensor) -> None:
-    _spread_points(strategy.inducing_points, x)
+    if getattr(strategy.model, "inducing_space", None) != "input":
+        _spread_points(strategy.inducing_points, x)
     evaluate(strategy.model.forward(x))  # so that the kernel meets the data before it meets the inducing points
+
+
+def _initialize_inputs(model: DKLBN, x: Tensor) -> None:
+    _spread_points(model.base_strategy.inducing_points, x.flatten(len(model.extractor.leading_shape(x))))
 
 
 def _initialize_sparse_kernel(kernel: kernels.InducingPointKernel, x: Tensor) -> None:
@@ -234,6 +298,22 @@ def _initialize_from_targets(model: nn.Module, likelihood: nn.Module | None, y: 
                     set_constrained(mean, "constant", location[..., task])
         elif isinstance(child, kernels.Kernel):
             _set_variance(child, variance)
+
+
+def _initialize_from_labels(model: DKLBN, likelihood: nn.Module | None, x: Tensor, labels: Tensor) -> None:
+    targets = start.latent_targets(labels, model.num_outputs, likelihood)
+    if targets is None or model.row_dim(x) != 0:
+        return
+    if _set_variance(model.covar_module, targets.new_tensor(start.OUTPUTSCALE)):
+        for kernel in model.covar_module.modules():
+            if isinstance(kernel, (*DISTANCE_KERNELS, BridgedKernel)) and kernel.has_lengthscale:
+                set_constrained(kernel, "lengthscale", start.REACH * kernel.lengthscale)
+    strategy = model.base_strategy
+    if model.inducing_space == "input":
+        features, points = model.extractor(x, strategy.inducing_points)
+    else:
+        features, points = model.extractor(x), strategy.inducing_points
+    reset_variational_distribution(strategy, start.fitted_distribution(strategy, points, features, targets))
 
 
 def _set_variance(kernel: nn.Module, variance: Tensor) -> bool:

@@ -6,11 +6,21 @@ from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._checks import check_count
+from .._checks import check_count, check_option
+from .._data import full_precision
 from ..nn import BatchNormExtractor
-from ..variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
+from .precision import in_full_precision
+from .strategies import HeadStrategy, MultitaskHeadStrategy
+
+
+def check_extractor(extractor: Any) -> None:
+    if not isinstance(extractor, BatchNormExtractor):
+        raise TypeError(
+            f"extractor must be a BatchNormExtractor, but got {type(extractor).__name__}. "
+            "Wrap the network: BatchNormExtractor(network, num_features=...)."
+        )
 
 
 class DKLBN(ApproximateGP):
@@ -21,12 +31,15 @@ class DKLBN(ApproximateGP):
 
     .. math:: \mathrm{Var}\, f_* = \frac{1}{K} \sum_k \sigma_k^2 + \frac{1}{K} \sum_k (\mu_k - \bar\mu)^2
 
-    :param num_inducing: The number of inducing points, which lie in feature space and are shared by the outputs.
+    :param num_inducing: The number of inducing points, which the outputs share.
     :param num_outputs: 1 for a Bernoulli or Gaussian likelihood; the number of classes or tasks for a softmax or
         multitask one, in which case the output is ``n x num_outputs``.
     :param kernel: A kernel on ``extractor.num_features`` columns, unbatched or with batch shape ``[num_outputs]``.
         Default: RBF, with a variance for each output.
     :param mean: Default: a constant for each output.
+    :param inducing_space: Where the inducing points lie: ``"feature"``, or ``"input"`` as in the paper. There they are
+        flat rows that go through the network with each batch, without entering its statistics; the extractor must
+        know its ``input_shape``.
 
     >>> model = DKLBN(BatchNormExtractor.mlp(5, num_features=2), num_inducing=8, num_outputs=3)
     >>> model(torch.randn(20, 5)).mean.shape
@@ -41,43 +54,68 @@ class DKLBN(ApproximateGP):
         num_outputs: int = 1,
         kernel: Kernel | None = None,
         mean: Mean | None = None,
+        inducing_space: str = "feature",
     ) -> None:
-        if not isinstance(extractor, BatchNormExtractor):
-            raise TypeError(
-                f"extractor must be a BatchNormExtractor, but got {type(extractor).__name__}. "
-                "Wrap the network: BatchNormExtractor(network, num_features=...)."
-            )
+        check_extractor(extractor)
         num_inducing, num_outputs = check_count("num_inducing", num_inducing), check_count("num_outputs", num_outputs)
         batch_shape = torch.Size([num_outputs] if num_outputs > 1 else [])
         if kernel is not None and not (isinstance(kernel, Kernel) and kernel.batch_shape in ((), batch_shape)):
             raise ValueError(f"kernel must be a GPyTorch kernel, unbatched or with batch shape {list(batch_shape)}.")
 
+        num_dims = extractor.num_features
+        if check_option("inducing_space", inducing_space, ("feature", "input")) == "input":
+            if extractor.input_shape is None or any(isinstance(layer, nn.Embedding) for layer in extractor.modules()):
+                raise ValueError(
+                    'inducing_space="input" needs real-valued inputs of one known shape. Pass input_shape to the '
+                    'extractor, or use inducing_space="feature".'
+                )
+            num_dims = extractor.input_shape.numel()
+
         like = extractor.means
-        points = torch.randn(num_inducing, extractor.num_features)
+        points = torch.randn(num_inducing, num_dims)
         distribution = CholeskyVariationalDistribution(num_inducing, batch_shape=batch_shape)
-        strategy = CopulaVariationalStrategy(self, points, distribution).to(like)
+        strategy = HeadStrategy(self, points, distribution).to(like)
         if num_outputs > 1:
-            strategy = CopulaIndependentMultitaskVariationalStrategy(strategy, num_outputs)
+            strategy = MultitaskHeadStrategy(strategy, num_outputs)
         super().__init__(strategy)
         self.extractor = extractor
         self.num_outputs = num_outputs
+        self.inducing_space = inducing_space
         self.mean_module = ConstantMean(batch_shape=batch_shape).to(like) if mean is None else mean
         self.covar_module = ScaleKernel(RBFKernel(), batch_shape=batch_shape).to(like) if kernel is None else kernel
 
+    @property
+    def base_strategy(self) -> HeadStrategy:
+        """The strategy that holds the inducing points and q(u)."""
+        strategy = self.variational_strategy
+        return strategy.base_variational_strategy if self.num_outputs > 1 else strategy
+
     def row_dim(self, x: Tensor) -> int:
         return self.extractor.row_dim(x)
+
+    def drop_extractor(self) -> None:
+        """Turn a private copy into a GP that takes features, under the extractor's current draw."""
+        if self.inducing_space == "input":
+            points = self.extractor(self.base_strategy.inducing_points)
+            self.base_strategy.inducing_points = nn.Parameter(points, requires_grad=False)
+        self.extractor, self.inducing_space = nn.Identity(), "feature"  # type: ignore[assignment]
 
     def forward(self, features: Tensor) -> MultivariateNormal:
         """The GP's prior at points of the feature space."""
         mean, covariance = self.mean_module(features), self.covar_module(features)
         return MultivariateNormal(mean, covariance)
 
+    @full_precision()
     def __call__(self, inputs: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         # The network runs once, outside the kernel: two passes with different noise give an indefinite covariance.
-        features = self.extractor(inputs.unsqueeze(-1) if isinstance(inputs, Tensor) and inputs.dim() == 1 else inputs)
+        inputs = inputs.unsqueeze(-1) if isinstance(inputs, Tensor) and inputs.dim() == 1 else inputs
+        if self.inducing_space == "input" and not prior:
+            features, kwargs["inducing_features"] = self.extractor(inputs, self.base_strategy.inducing_points)
+        else:
+            features = self.extractor(inputs)
         if self.num_outputs > 1 and features.dim() > 2:
             features = features.unsqueeze(-3)
-        output = super().__call__(features, prior=prior, **kwargs)
+        output = in_full_precision(super().__call__(features, prior=prior, **kwargs))
         if self.training and output.loc.requires_grad and features.size(-2) == self.num_outputs > 1:
             self._guard_square_batch(output)
         return output

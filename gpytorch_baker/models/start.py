@@ -1,0 +1,61 @@
+"""A start for a DKL-BN classifier's head from which an optimizer with small steps gets somewhere.
+
+Adam moves each parameter by about its learning rate per step. From the prior, thousands of steps would pass before the
+variational mean could give a confident logit, and until then the network would get almost no gradient.
+"""
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import BernoulliLikelihood, SoftmaxLikelihood
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from ..operators import dense_float64, identity_plus_cholesky
+from .strategies import HeadStrategy
+
+OUTPUTSCALE = 100.0  # the prior variance of a logit
+REACH = 4.0  # a factor on the lengthscale, so that few inducing points still explain most of that variance
+MARGIN = 5.0  # how far the right class's logit should lead
+NOISE = 10.0  # the variance with which such a target is trusted
+
+
+def latent_targets(y: Tensor, num_outputs: int, likelihood: nn.Module | None) -> Tensor | None:
+    """Latent values (``n x num_outputs``) that would give the labels ``y`` (``n x 1``), or None if it holds none."""
+    if y.dim() != 2 or y.size(-1) != 1:
+        return None
+    y = y.squeeze(-1).double()
+    if num_outputs == 1:
+        is_binary = isinstance(likelihood, BernoulliLikelihood | None) and ((y == 0) | (y.abs() == 1)).all()
+        return MARGIN * ((y > 0).double() - 0.5).unsqueeze(-1) if is_binary else None
+    if not isinstance(likelihood, SoftmaxLikelihood | None) or (y != y.round()).any() or (y < 0).any():
+        return None
+    codes = getattr(likelihood, "mixing_weights", None)
+    if codes is None and y.max() >= num_outputs:  # so there are mixing weights, but not here
+        return None
+    codes = torch.eye(num_outputs) if codes is None else codes
+    if y.max() >= len(codes) or codes.size(-1) != num_outputs:
+        raise ValueError(
+            f"The likelihood maps {codes.size(-1)} latent functions to {len(codes)} classes, but the model has "
+            f"{num_outputs} outputs and the labels go up to {int(y.max())}. Make them agree."
+        )
+    return MARGIN * normalize(codes - codes.mean(0), dim=-1).to(y)[y.long()]
+
+
+def fitted_distribution(
+    strategy: HeadStrategy, points: Tensor, features: Tensor, targets: Tensor
+) -> MultivariateNormal:
+    r"""The whitened q(u) that is optimal for regression on ``targets`` (``n x T``) with noise variance :math:`s^2`.
+
+    .. math:: S = (I + A A^T / s^2)^{-1}, \quad m = S A (t - \mu) / s^2, \quad A = K_{zz}^{-1/2} K_{zx}
+
+    :param points: The inducing points in feature space.
+    """
+    size, prior = len(points), strategy.model.forward(torch.cat([points, features]))
+    covariance = prior.lazy_covariance_matrix
+    factor = psd_safe_cholesky(dense_float64(covariance[..., :size, :size].add_jitter(strategy.jitter_val)))
+    whitened = torch.linalg.solve_triangular(factor, dense_float64(covariance[..., :size, size:]), upper=False)
+    residual = targets.mT.squeeze(0) - prior.mean[..., size:]
+    spread = torch.cholesky_inverse(identity_plus_cholesky(whitened @ whitened.mT / NOISE))
+    mean = (spread @ (whitened @ residual.unsqueeze(-1))).squeeze(-1) / NOISE
+    return MultivariateNormal(mean, spread.expand(*mean.shape, size))
