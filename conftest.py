@@ -13,6 +13,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="meta", help="where tests/test_devices.py moves the models, such as cuda")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -1,6 +1,6 @@
 """Random kernels for GPyTorch: BaKer-Nets' copula kernels and batch-normalized deep kernels (DKL-BN)."""
 
-from . import copulas, kernels, likelihoods, mlls, models, nn, settings, variational
+from . import copulas, distributed, kernels, likelihoods, mlls, models, nn, settings, variational
 from .bridge import kl_divergence
 from .draws import redraw
 from .initialization import initialize_from_data
@@ -12,6 +12,7 @@ __all__ = [
     "Frozen",
     "Prediction",
     "copulas",
+    "distributed",
     "freeze",
     "initialize_from_data",
     "kernels",

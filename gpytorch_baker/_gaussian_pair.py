@@ -11,15 +11,25 @@ import torch
 from torch import Tensor
 
 
-class Draw(torch.autograd.Function):
+def draw(loc: Any, raw_scale: Any, slope: Any, noise: Tensor, dim: int) -> Tensor:
+    """The pairs for this noise, along dimension ``dim``."""
+    needs_gradient = torch.is_grad_enabled() and (loc.requires_grad or raw_scale.requires_grad or slope.requires_grad)
+    return (_Draw.apply if needs_gradient else _draw)(loc, raw_scale, slope, noise, dim)
+
+
+def _draw(loc: Tensor, raw_scale: Tensor, slope: Tensor, noise: Tensor, dim: int) -> Tensor:
+    scale = raw_scale.exp()
+    pairs = torch.addcmul(loc, scale, noise)
+    pairs.select(dim, 1).addcmul_(scale.select(dim, 1).mul_(slope), noise.select(dim, 0))
+    return pairs
+
+
+class _Draw(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loc: Tensor, raw_scale: Tensor, slope: Tensor, noise: Tensor, dim: int) -> Tensor:
         ctx.save_for_backward(raw_scale, slope, noise)
         ctx.dim = dim
-        scale = raw_scale.exp()
-        draw = torch.addcmul(loc, scale, noise)
-        draw.select(dim, 1).addcmul_(scale.select(dim, 1).mul_(slope), noise.select(dim, 0))
-        return draw
+        return _draw(loc, raw_scale, slope, noise, dim)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

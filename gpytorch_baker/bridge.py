@@ -196,7 +196,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     def _transform(self, noise: Tensor) -> Tensor:
         if self._is_gaussian_pair:
-            return _gaussian_pair.Draw.apply(self.loc, self.raw_scale, self.raw_copula, noise, self.pair_dim)
+            return _gaussian_pair.draw(self.loc, self.raw_scale, self.raw_copula, noise, self.pair_dim)
         return self._plain_transform(noise)
 
     def _plain_transform(self, noise: Tensor) -> Tensor:
@@ -218,7 +218,6 @@ class Bridge(draws.RandomModule, gpytorch.Module):
     def forward(self, prior_scale: Tensor | float = 1.0) -> Tensor:
         """The current draw times ``prior_scale``: ``batch_shape x 2 x shape``, with 1 for 2 if stationary."""
         self.refresh()
-        self._ledger.paid = False
         is_scored = self.gradient == "score" and self.is_random and self.training
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_scored):
             draw = self._transform(self.noise if self._borrowed is None else self._borrowed)
@@ -288,16 +287,14 @@ class Bridge(draws.RandomModule, gpytorch.Module):
         return kl
 
     def concentrate(self, count: int, scale: float) -> None:
-        """Start the first ``count`` pairs at the centre of a Normal prior, with this ``scale``."""
+        """Start the first ``count`` pairs at the centre of their prior, with this ``scale``."""
         assert self.loc is not None and self.raw_scale is not None
         self.loc.data.narrow(self.pair_dim + 1, 0, count).zero_()
         self.raw_scale.data.narrow(self.pair_dim + 1, 0, count).fill_(math.log(scale))
-        if self.radial is not None:
-            self.radial.narrow(self.pair_dim + 1, 0, count).fill_(1)
 
-    def mark_kl_paid(self) -> None:
+    def mark_kl_paid(self, paid: bool = True) -> None:
         """Keep the KL out of the objective that is being evaluated, because the caller adds it."""
-        self._ledger.paid = True
+        self._ledger.paid = paid
 
     def refresh(self) -> None:
         """In training mode, replace a draw that an optimizer step has ended."""
@@ -314,6 +311,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     def _draw(self, seed: int) -> None:
         self._seed, self._due, self._evaluations = seed, False, 0
+        self.mark_kl_paid(False)
         if self.is_random and not self.noise.is_meta:
             with torch.inference_mode(False):
                 self.noise = self._randn(self.noise.shape)  # rebound, as a backward pass may be pending
@@ -341,7 +339,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
     def _warn_of_unread_kl(self) -> None:
         if self._held or self._kl_is_read or not (self._trained and self.kl_weight):
             return
-        if any(parameter.requires_grad for parameter in self.parameters()):
+        if self.posterior != "point" and any(parameter.requires_grad for parameter in self.parameters()):
             self.warn_once(
                 "unread KL",
                 "Random frequencies are being trained, but their KL divergence is not in the loss, so they will "
@@ -375,7 +373,6 @@ class NormalBridge(Bridge):
 
     def moments(self, prior_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The means and standard deviations, shaped as a draw, and the correlations, ``batch_shape x shape``."""
-        self._ledger.paid = False
         mean = self._scaled(self.noise if self.loc is None else self.loc, prior_scale)
         if self.training and mean.requires_grad:
             mean.register_hook(self._on_gradient)

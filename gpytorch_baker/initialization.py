@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch import kernels
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
@@ -30,10 +31,11 @@ from ._data import (
     set_constrained,
 )
 from ._host import GaussianLikelihoodBase, VariationalStrategyBase, clear_caches, reset_variational_distribution
+from ._rows import sample_arrays
 from ._structure import starting_lengthscale
 from .draws import new_seed, random_modules
 from .kernels.bridged_kernel import BridgedKernel
-from .models import DKLBN, start
+from .models import DKLBN, LowRankGP, start
 from .nn import BatchNormExtractor
 from .nn.statistics import warn_of_inducing_points
 
@@ -72,6 +74,7 @@ def initialize_from_data(
 
     :param train_x: The inputs, or a tuple of them for a model that takes several; or a ``DataLoader`` of inputs, or
         of inputs and targets. One that goes through its data in order is read to the end, and only the sample is kept.
+        A ``LowRankGP`` also takes the NumPy arrays that it streams.
     :param train_y: The targets: ``n``, or ``n x T``. They count as class labels if they are integers, or all lie in
         {-1, 0, 1}, unless the likelihood says otherwise.
     :param likelihood: The likelihood, if the model does not hold it.
@@ -87,6 +90,8 @@ def initialize_from_data(
         if train_y is not None:
             raise ValueError("train_y cannot be matched to a DataLoader's rows. Let the loader give (x, y) batches.")
         train_x, train_y = _sample_loader(model, train_x)
+    elif isinstance(train_x, np.ndarray) and isinstance(model, LowRankGP):
+        train_x, train_y = sample_arrays(train_x, train_y, MAX_ROWS, next(model.parameters()).device)
     inputs, y = _sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)  # type: ignore[arg-type]
     likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
     targets, labels = (y, None) if y is None or _is_regression(y, likelihood) else (None, y)
@@ -255,6 +260,8 @@ def _initialize_sparse_kernel(kernel: kernels.InducingPointKernel, x: Tensor) ->
 def _spread_points(points: Tensor, x: Tensor) -> None:
     """Move ``points`` (``... x m x d``) onto rows of ``x`` that lie far apart, or near them if there are too few."""
     check_columns(x, points.size(-1), "With these inducing points, the model")
+    if not points.requires_grad:
+        return
     members = x.reshape(-1, *x.shape[-2:])
     is_batched = x.shape[:-2] == points.shape[:-2] and not (members == members[0]).all()
     chosen = [_spread_rows(rows, points.size(-2)) for rows in (members if is_batched else [members.flatten(0, 1)])]
@@ -282,7 +289,8 @@ def _initialize_from_targets(model: nn.Module, likelihood: nn.Module | None, y: 
         if likelihood.has_task_noise and likelihood.rank == 0:
             set_constrained(likelihood, "task_noises", 0.05 * variance)
 
-    gps = [module for module in model.modules() if isinstance(module, (ExactGP, ApproximateGP))]
+    noise_models = set(likelihood.modules()) if likelihood is not None else set()
+    gps = [module for module in set(model.modules()) - noise_models if isinstance(module, (ExactGP, ApproximateGP))]
     if len(gps) != 1:
         return  # in a deep GP the targets say nothing of the hidden layers
     if y.size(-1) == 1:

@@ -1,8 +1,11 @@
 """Covariance matrices held as products of features, and their solves in float64."""
 
+import functools
 from typing import Any
 
 import torch
+from gpytorch.kernels import AdditiveKernel, Kernel, ScaleKernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator, to_dense, to_linear_operator
 from linear_operator.operators import (
     DiagLinearOperator,
@@ -15,6 +18,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ._data import full_precision
+from .normal_equations import solve, sums_of
 
 
 class FeatureOperator(LinearOperator):
@@ -103,10 +107,18 @@ class FeatureOperator(LinearOperator):
         return FeatureOperator(left, torch.cat([first.right, second.right], -1))
 
 
+class PosteriorOperator(LowRankRootLinearOperator):
+    """:math:`R R^T` as a root, which is what GPyTorch's and BoTorch's samplers look for, with the same solves."""
+
+    def __add__(self, other: Any) -> LinearOperator:
+        return WoodburyOperator(self, other) if isinstance(other, DiagLinearOperator) else super().__add__(other)
+
+
 class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
     r""":math:`\Phi \Phi^T + D`, solved through the smaller of :math:`I + \Psi^T \Psi` and :math:`I + \Psi \Psi^T`.
 
-    Here :math:`\Psi = D^{-1/2} \Phi`. The algebra is in float64: in float32 it fails at ordinary noise levels.
+    Here :math:`\Psi = D^{-1/2} \Phi`. The algebra is in float64: in float32 it fails at ordinary noise levels. A
+    marginal likelihood takes the faster way of :mod:`~gpytorch_baker.normal_equations`.
     """
 
     def evaluate_kernel(self) -> "WoodburyOperator":
@@ -133,6 +145,22 @@ class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
+        features = self._linear_op.root.to_dense()
+        is_likelihood = inv_quad_rhs is not None and inv_quad_rhs.shape == (*self.shape[:-1], 1)
+        if (
+            inv_quad_rhs is not None
+            and is_likelihood
+            and logdet
+            and reduce_inv_quad
+            and features.size(-1) < self.size(-1)
+        ):
+            return _LikelihoodTerms.apply(features, inv_quad_rhs.squeeze(-1), self._diag_tensor.diagonal())
+        return self.plain_inv_quad_logdet(inv_quad_rhs, logdet, reduce_inv_quad)
+
+    def plain_inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None, logdet: bool = True, reduce_inv_quad: bool = True
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """``inv_quad_logdet`` in float64 throughout, for autograd to differentiate."""
         weight, psi, factor = self._factorize()
         inv_quad = log_determinant = None
         if inv_quad_rhs is not None:
@@ -144,6 +172,51 @@ class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
             half_logdet = factor.diagonal(dim1=-1, dim2=-2).log().sum(-1) - weight.log().sum((-1, -2))
             log_determinant = (2 * half_logdet).to(self.dtype)
         return inv_quad, log_determinant
+
+
+class _LikelihoodTerms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, residual: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(features, residual, noise)
+        ctx.solution = solve(lambda dtype: sums_of(features, residual, noise, dtype), features.dtype)
+        return ctx.solution.inv_quad.to(features.dtype, copy=True), ctx.solution.logdet.to(features.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        features, residual, noise = inputs = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return ctx.solution.gradients(*inputs, *grads)
+        # A second derivative is wanted, which only the plain way has.
+        features, residual, noise = inputs = [
+            x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs
+        ]
+        operator = WoodburyOperator(LowRankRootLinearOperator(features), DiagLinearOperator(noise))
+        outputs: Any = operator.plain_inv_quad_logdet(residual.unsqueeze(-1))
+        return torch.autograd.grad(outputs, inputs, grads, create_graph=True)
+
+
+def features_of(covariance: LinearOperator) -> Tensor | None:
+    """The features of a covariance at one set of inputs, or None if its kernel does not have finitely many."""
+    if isinstance(covariance, LazyEvaluatedKernelTensor):
+        return _kernel_features(covariance.kernel, covariance.x1)
+    if isinstance(covariance, FeatureOperator) and covariance.is_symmetric:
+        return covariance.left
+    if isinstance(covariance, RootLinearOperator) and not isinstance(covariance, DiagLinearOperator):
+        return covariance.root.to_dense()
+    return None
+
+
+def _kernel_features(kernel: Kernel, x: Tensor) -> Tensor | None:
+    """Walks scales and sums itself, since the sum of two of GPyTorch's low-rank kernels is dense."""
+    if type(kernel) is ScaleKernel:
+        features = _kernel_features(kernel.base_kernel, x)
+        return None if features is None else features * kernel.outputscale.sqrt()[..., None, None]
+    if type(kernel) is not AdditiveKernel:
+        return features_of(kernel.forward(x, x))
+    terms = [features_of(term(x)) for term in kernel.kernels]
+    if any(term is None for term in terms):
+        return None
+    return functools.reduce(FeatureOperator.__add__, map(FeatureOperator, terms)).left  # type: ignore[arg-type]
 
 
 def identity_plus_cholesky(gram: Tensor) -> Tensor:

@@ -22,6 +22,12 @@ class Weights(NamedTuple):
     mean: Tensor
     root: Tensor
 
+    @classmethod
+    def from_precision(cls, mean: Tensor, factor: Tensor) -> "Weights":
+        """From the lower Cholesky factor of the inverse covariance."""
+        identity = torch.eye(factor.size(-1), dtype=factor.dtype, device=factor.device)
+        return cls(mean, torch.linalg.solve_triangular(factor.mT, identity, upper=True))
+
     def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (``... x n``) and a root of the covariance (``... x n x F``) of ``f``, in the features' dtype."""
         precise = features.double()
@@ -53,9 +59,7 @@ def condition(features: Tensor, residual: Tensor, noise: LinearOperator, prior: 
         factor = psd_safe_cholesky(noise.to_dense().double())
         psi, target = (torch.linalg.solve_triangular(factor, side, upper=False) for side in (psi, target))
     factor = identity_plus_cholesky(psi.mT @ psi)
-    identity = torch.eye(factor.size(-1), dtype=factor.dtype, device=factor.device)
-    root = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
-    mean = torch.cholesky_solve(psi.mT @ target, factor)
+    mean, root = Weights.from_precision(torch.cholesky_solve(psi.mT @ target, factor), factor)
     return Weights(mean, root) if prior is None else Weights(prior.mean + prior.root @ mean, prior.root @ root)
 
 

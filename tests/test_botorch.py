@@ -4,12 +4,18 @@ from functools import partial
 
 import pytest
 import torch
-from botorch.acquisition import LogExpectedImprovement, qKnowledgeGradient, qLogNoisyExpectedImprovement
+from botorch.acquisition import (
+    LogExpectedImprovement,
+    qKnowledgeGradient,
+    qLogExpectedImprovement,
+    qLogNoisyExpectedImprovement,
+)
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.optim.fit import fit_gpytorch_mll_scipy, fit_gpytorch_mll_torch
 from botorch.optim.utils import sample_all_priors
+from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.kernels import ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
@@ -76,6 +82,14 @@ def test_acquisition_functions():
     (gradient,) = torch.autograd.grad(qKnowledgeGradient(model, num_fantasies=4)(x).sum(), x)
     assert gradient.isfinite().all()
     assert gradient[:, 0].abs().min() > 0
+
+
+def test_monte_carlo_acquisition_without_transforms():
+    x = torch.rand(10, 1, dtype=torch.float64)
+    model = SingleTaskGP(x, x.sin(), covar_module=BaKerKernel(1, num_pairs=4), outcome_transform=None)
+    sampled = qLogExpectedImprovement(model, 0.5, sampler=SobolQMCNormalSampler(torch.Size([4096]), seed=0))
+    at = torch.ones(1, 1, 1).double()
+    assert sampled(at).item() == pytest.approx(LogExpectedImprovement(model, 0.5)(at).item(), abs=0.02)
 
 
 def test_several_outputs():

@@ -129,5 +129,7 @@ def test_what_the_score_gradient_refuses():
         mll(mll.model(x), y).backward()
     with pytest.raises(ValueError, match="support"):
         MonteCarloObjective(exact_mll(x, y, gradient="score", copula=ClaytonCopula(-0.3)))(x, y)
+    with pytest.raises(ValueError, match="squeeze"):
+        MonteCarloObjective(mll)(x, y[:, None])
     with pytest.raises(ValueError, match="Unknown gradient"):
         BaKerKernel(1, gradient="reinforce")

@@ -156,3 +156,14 @@ def test_broad_spectra_give_no_lines(f):
     for _ in range(10):
         x = torch.rand(200, 1)
         assert lines_of(x, f(x[:, 0]) + 0.1 * torch.randn(200)) is None
+
+
+def test_fixed_inducing_points_and_amplitudes_stay():
+    x, kernel = torch.rand(100, 1), BaKerKernel(1, spectrum="matern12")
+    kernel.raw_amplitudes.requires_grad_(False)
+    model, radial = SVGP(torch.zeros(3, 1), kernel, learn_inducing_locations=False), kernel.bridge.radial.clone()
+    initialize_from_data(model, x, torch.sin(40 * x[:, 0]))
+    assert not model.variational_strategy.inducing_points.any()
+    assert not kernel.raw_amplitudes.any()
+    assert torch.equal(kernel.bridge.radial, radial)
+    assert_close(kernel.sample_frequencies(100)[0][:, 1], torch.full((100, 1), 40.0), atol=0.5, rtol=0)

@@ -14,7 +14,7 @@ from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKe
 
 from .cases import kernels as cases
 from .cases.common import baker, exact
-from .helpers import Exact, assert_mean_near, dense_posterior, fit, perturb, single_draws, toy
+from .helpers import Exact, assert_mean_near, dense_posterior, fit, our_warnings, perturb, single_draws, toy
 from .test_baker_kernel import closed_form, sampled
 
 FAMILY = {"baker": baker, "deep": cases.deep, "expected": cases.expected, "warped": cases.warped}
@@ -214,3 +214,21 @@ def test_what_the_weight_space_strategy_refuses():
         cases.svgp(stock.RBFKernel(), cases.weight_space)(torch.zeros(3, 2))
     with pytest.raises(ValueError, match="size 256"):
         cases.svgp(BaKerKernel(2), cases.weight_space)(torch.zeros(3, 2))
+
+
+def test_active_dims_under_wrappers_that_drop_them(make):
+    kernel, x = perturb(make(active_dims=[2, 0])), torch.randn(4, 3)
+    scaled, multitask = stock.ScaleKernel(kernel), stock.MultitaskKernel(kernel, 2)
+    before = scaled(x).to_dense()
+    with pytest.raises(ValueError, match="NaN"):
+        scaled(x * torch.nan).to_dense()
+    assert_close(scaled(x).to_dense(), before)
+    assert_close(
+        multitask(x).to_dense(), kernel(x).to_dense().kron(multitask.task_covar_module.covar_matrix.to_dense())
+    )
+
+
+def test_a_point_estimate_has_no_kl_to_miss(make):
+    with our_warnings() as messages:
+        exact(make(posterior="point")).fit()
+    assert messages == []

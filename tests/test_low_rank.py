@@ -17,7 +17,7 @@ from gpytorch_baker import freeze, initialize_from_data, predict
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.operators import FeatureOperator
 
-from .helpers import SVGP, Exact, dense_posterior, perturb, single_draws, toy, train
+from .helpers import SVGP, Exact, assert_mean_near, dense_posterior, perturb, single_draws, toy, train
 
 pytestmark = single_draws
 
@@ -60,6 +60,29 @@ def test_what_stays_factored(compose):
         marginal.log_prob(y).sum().backward()
         assert predict(model, x[:3], num_draws=2).variance.shape == (*model.covar_module.batch_shape, 3)
     cg.assert_not_called()
+
+
+@pytest.mark.parametrize("num_features", [3, 130])
+def test_the_fast_likelihood_against_the_plain_one(num_features):
+    inputs = [torch.randn(2, 2500, num_features) / 10, torch.rand(2500) + 0.1, torch.randn(2, 2500, 1)]
+    features, noise, rhs = inputs = [tensor.double().requires_grad_() for tensor in inputs]
+    operator = FeatureOperator(features) + DiagLinearOperator(noise)
+
+    def derivatives(terms, create_graph):
+        first = torch.autograd.grad(
+            (terms[0] - 2 * terms[1]) @ torch.tensor([1.0, 3.0]).double(),
+            inputs,
+            retain_graph=True,
+            create_graph=create_graph,
+        )
+        second = (
+            torch.autograd.grad(sum(g.square().sum() for g in first), inputs, retain_graph=True) if create_graph else ()
+        )
+        return terms, first, second
+
+    for create_graph in (False, True):
+        fast, plain = operator.inv_quad_logdet(rhs, logdet=True), operator.plain_inv_quad_logdet(rhs)
+        assert_close(derivatives(fast, create_graph), derivatives(plain, create_graph))
 
 
 def test_a_dense_kernel_plus_ours_factorizes_nothing():
@@ -177,3 +200,10 @@ def test_more_inducing_points_than_features():
     actual, expected = predict(model, x, num_draws=2), predict(model.double(), x.double(), num_draws=2)
     assert_close(actual.draw_means.double(), expected.draw_means, atol=0.01, rtol=0)
     assert_close(actual.draw_variances.double(), expected.draw_variances, atol=0, rtol=0.01)
+
+
+@pytest.mark.parametrize("n", [3, 20])
+def test_posterior_samples_from_base_samples(n):
+    posterior = Exact(*toy(), ScaleKernel(BaKerKernel(2, num_pairs=4))).eval()(torch.randn(n, 2))
+    samples = posterior.rsample(base_samples=posterior.get_base_samples(torch.Size([5000]))).detach()
+    assert_mean_near((samples - posterior.mean) ** 2, posterior.variance)

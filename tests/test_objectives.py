@@ -171,3 +171,23 @@ def test_a_model_list_counts_each_members_kl():
     model = gpytorch.models.IndependentModelList(Exact(x, y, kernel), Exact(x, y, BaKerKernel(2))).double()
     mll = gpytorch.mlls.SumMarginalLogLikelihood(model.likelihood, model)
     assert_close(kl_in(lambda: mll(model(x, x), [y, y]), kernel), kernel.kl_divergence() / N / 2)
+
+
+def test_a_deep_gp_counts_a_shared_kernel_once():
+    class Layer(gpytorch.models.deep_gps.DeepGPLayer):
+        def __init__(self, width):
+            batch_shape = torch.Size([width] if width else [])
+            q = gpytorch.variational.CholeskyVariationalDistribution(4, batch_shape=batch_shape)
+            super().__init__(CopulaVariationalStrategy(self, torch.randn(*batch_shape, 4, 2), q), 2, width)
+            self.kernel = kernel
+
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(0 * x[..., 0], self.kernel(x))
+
+    (x, y), kernel = toy(N, dtype=torch.float64), BaKerKernel(2, num_pairs=4)
+    model = gpytorch.models.deep_gps.DeepGP()
+    model.first, model.second = Layer(2), Layer(None)
+    elbo = gpytorch.mlls.DeepApproximateMLL(VariationalELBO(GaussianLikelihood(), model, N)).double()
+    model.second(model.first(x))
+    objective = lambda: (torch.manual_seed(0), elbo(model.second(model.first(x)), y))[1]  # noqa: E731
+    assert_close(kl_in(objective, kernel), kernel.kl_divergence() / N)

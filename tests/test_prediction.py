@@ -220,3 +220,31 @@ def test_bad_questions(model):
     ]:
         with pytest.raises(ValueError, match=message):
             question()
+
+
+@pytest.mark.parametrize("noise", [1.0, 1e-2, 1e-6])
+def test_a_narrow_likelihood_against_its_closed_form(noise):
+    likelihood = likelihoods.LaplaceLikelihood().double().initialize(noise=noise)
+    p, y = predict(SVGP(X, MaternKernel()).double(), X, likelihood), torch.tensor([0.1, -1.3, 2.7, 6.0, -20.0]).double()
+    z, ratio = (y - p.mean) / p.stddev, p.stddev / likelihood.noise.sqrt()
+    tails = torch.stack([sign * z * ratio + torch.special.log_ndtr(-sign * z - ratio) for sign in (1, -1)])
+    assert_close(
+        p.log_prob(y), tails.logsumexp(0) + ratio**2 / 2 - (2 * likelihood.noise.sqrt()).log(), atol=1e-3, rtol=0
+    )
+
+
+def test_functional_gradients_of_a_frozen_model(model):
+    frozen, x = freeze(model, num_draws=2), X.clone().requires_grad_()
+    assert_close(torch.func.grad(lambda x: frozen(x)[0].sum())(X), torch.autograd.grad(frozen(x)[0].sum(), x)[0])
+
+
+def test_models_whose_predictions_would_be_wrong_are_refused():
+    x, y = toy()
+    noise = likelihoods.HeteroskedasticNoise(Exact(x, y, BaKerKernel(2)))
+    for model, message in [
+        (gpytorch.models.deep_gps.DeepGP(), "DeepGP"),
+        (Exact(x, y, gpytorch.kernels.GridInterpolationKernel(MaternKernel(), 8, 2)), "grid_bounds"),
+        (Exact(x, y, MaternKernel(), likelihoods._GaussianLikelihoodBase(noise)), "ExpectedBaKerKernel"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            predict(model, x)

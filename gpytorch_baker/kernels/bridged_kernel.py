@@ -99,7 +99,9 @@ class BridgedKernel(Kernel):
         check_columns(x, self.num_dims, type(self).__name__)
 
     def _centered(self, x: Tensor) -> Tensor:
-        x = x.unsqueeze(-1) if isinstance(x, Tensor) and x.dim() == 1 else x
+        # MultitaskKernel does not apply its base kernel's active_dims, and a ScaleKernel forgets them after an error.
+        if isinstance(x, Tensor) and (x.dim() == 1 or x.size(-1) > self.num_dims):
+            x = self._active(x)
         self._check(x)
         if self.training and torch.is_grad_enabled() and not self._scale_is_checked and not x.is_meta:
             self._scale_is_checked = True
@@ -124,7 +126,10 @@ class BridgedKernel(Kernel):
         for x in (x1,) if x2 is None or x2 is x1 else (x1, x2):
             self._check(self._active(x) if isinstance(x, Tensor) else x)
         if params.get("last_dim_is_batch"):
-            raise ValueError("last_dim_is_batch is deprecated in GPyTorch. Use a kernel with a batch_shape instead.")
+            raise ValueError(
+                "This kernel does not factorize over the columns (last_dim_is_batch), as grid and structure kernels "
+                "assume. Use it without them: a feature kernel scales to many rows by itself."
+            )
         if diag:  # Kernel.__call__ takes the diagonal again if the batch is as large as the data
             first = self._active(x1)
             return self.forward(first, first if x2 is None else self._active(x2), diag=True, **params)

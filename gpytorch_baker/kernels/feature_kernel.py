@@ -11,7 +11,7 @@ from torch import Tensor
 from .._data import full_precision
 from .._host import is_same_view
 from ..bridge import bridges
-from ..operators import FeatureOperator
+from ..operators import FeatureOperator, PosteriorOperator
 from ..weight_space import Weights, condition, noise_of
 from .bridged_kernel import BridgedKernel
 
@@ -100,9 +100,9 @@ class FeaturePredictionStrategy(DefaultPredictionStrategy):
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
-    ) -> tuple[Tensor, FeatureOperator]:
+    ) -> tuple[Tensor, PosteriorOperator]:
         mean, root = self.weights.project(test_test_covar.evaluate_kernel().left)
-        return test_mean + mean, FeatureOperator(root)
+        return test_mean + mean, PosteriorOperator(root)
 
     def get_fantasy_strategy(
         self,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count
-from .._data import location_and_spread
+from .._data import location_and_spread, set_constrained
 from .._structure import find_lines, regression_pair
 from ..bridge import Bridge
 from ..copulas import Copula
@@ -65,16 +65,18 @@ class SpectralKernel(BridgedKernel):
         return pairs[..., 0, :, :], pairs[..., -1, :, :]
 
     def _prior(self) -> tuple[Tensor, Tensor]:
-        """The location and the scale of the frequencies' prior: ``batch_shape x 1 x M x num_dims``."""
-        scale = torch.where(self.line_widths > 0, self.line_widths, self.lengthscale.reciprocal())
-        return self.line_frequencies.unsqueeze(-3), scale.unsqueeze(-3)
+        """The location and the scale of the frequencies' prior: shaped to broadcast with a draw."""
+        widths, radial = self.line_widths.unsqueeze(-3), self.bridge.radial
+        broad = self.lengthscale.reciprocal().unsqueeze(-3)
+        narrow = widths if radial is None else widths / radial  # a line is Normal, whatever the spectrum
+        return self.line_frequencies.unsqueeze(-3), torch.where(widths > 0, narrow, broad)
 
     def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
         super().initialize_from_inputs(x, y)
         if self.bridge.posterior != "full":
             return
         self.line_frequencies, self.line_widths = torch.zeros_like(self.line_widths), torch.zeros_like(self.line_widths)
-        self.raw_amplitudes.data.zero_()
+        set_constrained(self, "amplitudes", torch.zeros(()))
         pair = regression_pair(x, y)
         lines = None if pair is None else find_lines(*pair, min(MAX_LINES, max(self.num_pairs - 1, 2)))
         if pair is None or lines is None:
@@ -85,4 +87,6 @@ class SpectralKernel(BridgedKernel):
         self.line_widths[..., :count, :] = LINE_WIDTH / spread
         self.bridge.concentrate(count, 0.1)
         rest = (1 - shares.sum()).clamp_min(1e-3) / max(self.num_pairs - count, 1)
-        self.raw_amplitudes.data.copy_(torch.cat([shares.clamp_min(1e-3), rest.expand(self.num_pairs - count)]).log())
+        set_constrained(
+            self, "amplitudes", torch.cat([shares.clamp_min(1e-3), rest.expand(self.num_pairs - count)]).log()
+        )

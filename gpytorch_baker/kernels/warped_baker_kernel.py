@@ -69,6 +69,7 @@ class WarpedBaKerKernel(BridgedKernel):
 
     def _warp(self, x: Tensor) -> Tensor:
         centered = self._centered(x)
+        x = x if x.size(-1) == self.num_dims else self._active(x)
         with full_precision():
             features = fourier_features(centered, self.bridge(self.lengthscale.reciprocal().unsqueeze(-3)))
             return x + features @ self.displacement / math.sqrt(self.num_pairs)

@@ -2,5 +2,6 @@
 
 from .monte_carlo import MonteCarloObjective
 from .network_elbo import NetworkELBO
+from .streaming import StreamingMarginalLogLikelihood
 
-__all__ = ["MonteCarloObjective", "NetworkELBO"]
+__all__ = ["MonteCarloObjective", "NetworkELBO", "StreamingMarginalLogLikelihood"]

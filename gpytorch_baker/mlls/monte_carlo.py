@@ -1,3 +1,5 @@
+import copy
+import functools
 from contextlib import ExitStack
 from typing import Any
 
@@ -77,14 +79,19 @@ class MonteCarloObjective(nn.Module):
             values = values + signal * (score - score.detach())
         return values.mean(0)
 
-    def _evaluate(self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    def _evaluate(
+        self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any], objective: Any = None
+    ) -> Tensor:
+        objective = objective or self.objective
         with ExitStack() as stack:
             for bridge, draw in noise.items():
                 stack.enter_context(bridge.using(draw))
-            output = self.objective.model(x)
+            output = objective.model(x)
+            if not isinstance(output, Tensor) and y.size(-1) == 1 and output.event_shape[-1] != 1:
+                raise ValueError(f"y must have shape n for one output, but got {tuple(y.shape)}. Use y.squeeze(-1).")
             if isinstance(self.objective, gpytorch.mlls.LeaveOneOutPseudoLikelihood):
                 y = y.expand_as(output.mean)  # it does not broadcast
-            return self.objective(output, y, **kwargs)
+            return objective(output, y, **kwargs)
 
     def _in_parallel(self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
         """Put the draws in front of every batch dimension, on the inputs and on the noise alike."""
@@ -97,5 +104,18 @@ class MonteCarloObjective(nn.Module):
             return draws[(slice(None), *[None] * (depth - num_batch_dims))]
 
         noise = {bridge: padded(draws, len(bridge.batch_shape)) for bridge, draws in noise.items()}
+        objective = copy.copy(self.objective)
+        if isinstance(objective, gpytorch.mlls.ExactMarginalLogLikelihood):
+            objective._add_other_terms = functools.partial(_add_terms_to_each_draw, objective.model)
         with gpytorch.settings.debug(False):  # an ExactGP would not know its training inputs
-            return self._evaluate(noise, padded(x.expand(self.num_draws, *x.shape), x.dim() - 2), y, kwargs)
+            return self._evaluate(noise, padded(x.expand(self.num_draws, *x.shape), x.dim() - 2), y, kwargs, objective)
+
+
+def _add_terms_to_each_draw(model: gpytorch.Module, values: Tensor, params: tuple[Any, ...]) -> Tensor:
+    """The exact objectives line a prior up with the first dimensions of the result, and here the draws come first."""
+    for term in model.added_loss_terms():
+        values = values + term.loss(*params)
+    for _, module, prior, closure, _ in model.named_priors():
+        log_prior = prior.log_prob(closure(module))
+        values = values + log_prior.view(*log_prior.shape[: values.dim() - 1], -1).sum(-1)
+    return values

@@ -1,5 +1,7 @@
 """Ready-made GPs."""
 
 from .dklbn import DKLBN
+from .exact_dklbn import ExactDKLBN
+from .low_rank_gp import LowRankGP
 
-__all__ = ["DKLBN"]
+__all__ = ["DKLBN", "ExactDKLBN", "LowRankGP"]

@@ -4,22 +4,31 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import Likelihood
+from gpytorch.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    GaussianLikelihood,
+    Likelihood,
+    MultitaskGaussianLikelihood,
+)
 from gpytorch.models import ExactGP
+from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._checks import check_count
-from .._data import Inputs, as_inputs, batch_inputs, row_dim, seeded
-from .._host import BatchNorm, replicate
+from .._checks import check_count, check_tensor
+from .._data import Inputs, as_inputs, batch_inputs, full_precision, row_dim, seeded
+from .._host import BatchNorm, has_forward_hooks, replicate
 from ..draws import new_seed, random_modules
+from ..models import DKLBN, ExactDKLBN
 from ..nn import BatchNormExtractor
 from .observations import observations_of
-from .posteriors import Moments, Posterior, posterior_of
+from .posteriors import Moments, Posterior, WeightPosterior, posterior_of
 from .prediction import Prediction
 
 DEFAULT_NUM_DRAWS = 32
 DEFAULT_BATCH_SIZE = 512
+HEAD_BATCH_SIZE = 1024
+INPUT_FREE_LIKELIHOODS = (GaussianLikelihood, FixedNoiseGaussianLikelihood, MultitaskGaussianLikelihood)
 
 
 class Frozen(nn.Module):
@@ -45,6 +54,7 @@ class Frozen(nn.Module):
     def train(self, mode: bool = True) -> "Frozen":
         return self
 
+    @full_precision()
     def forward(self, *x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the variance of the latent mixture, differentiable in ``x``."""
         prediction = Prediction(observations_of(None, self._moments(as_inputs(self._model, x, "x")), None, None))
@@ -55,7 +65,7 @@ class Frozen(nn.Module):
     ) -> Prediction:
         """The mixture at ``x``, without gradients. See :func:`predict`."""
         size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
-        with torch.no_grad(), seeded(0):
+        with torch.no_grad(), full_precision(), seeded(0):
             inputs = None if isinstance(x, DataLoader) else as_inputs(self._model, x, "x")  # type: ignore[arg-type]
             batches = self._loaded(x) if inputs is None else [inputs]
             pieces = [self._moments(chunk) for batch in batches for chunk in self._chunks(batch, size)]
@@ -63,6 +73,29 @@ class Frozen(nn.Module):
                 raise ValueError("The DataLoader gave no batch. Pass one over the test inputs.")
             latent = _combine(pieces, torch.cat)
             return Prediction(observations_of(self.likelihood, latent, inputs and list(inputs), noise))  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    @full_precision()
+    def update(self, x: Inputs, y: Tensor, noise: Tensor | float | None = None) -> None:
+        """Condition every draw on further rows, without reading the old ones. For exact GPs with a feature kernel.
+
+        :param noise: The known noise variance of the new rows, as for :func:`predict`.
+        """
+        posteriors = list(self.posteriors.children())
+        if not all(isinstance(posterior, WeightPosterior) for posterior in posteriors) or type(self) is not Frozen:
+            raise TypeError(
+                "Only an exact GP with a feature kernel can be updated. Use set_train_data, and freeze again."
+            )
+        inputs = as_inputs(self._model, x, "x")
+        first = _stack([posteriors[0](*inputs)])
+        observations = observations_of(self.likelihood, first, list(inputs), noise)
+        observations.log_prob(check_tensor("y", y))  # raises unless the noise is known and y fits
+        variances = observations.noise[..., 0, 0].expand_as(first.mean[0, ..., 0])  # type: ignore[attr-defined]
+        if not (variances > 0).all():
+            raise ValueError("noise must be positive. Give exact values a small one.")
+        updated = [posterior.given(inputs, y, variances) for posterior in posteriors]  # type: ignore[operator]
+        for posterior, weights in zip(posteriors, updated, strict=True):
+            posterior.mean, posterior.root = weights
 
     def _loaded(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, ...]]:
         device = next(self.parameters(), torch.zeros(())).device
@@ -79,8 +112,7 @@ class Frozen(nn.Module):
         if num_rows == 0:  # GPyTorch cannot take no rows, so let one stand in
             stand_in = tuple(x.new_zeros(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in inputs)
             return _combine([self._moments(stand_in)], lambda parts, dim: parts[0].narrow(dim, 0, 0))
-        results = {posterior: posterior(*inputs) for posterior in self.posteriors.children()}  # each distinct one
-        moments = _combine([results[posterior] for posterior in self.posteriors], lambda parts, _: torch.stack(parts))
+        moments = self._draw_moments(inputs)
         if moments.mean.size(-2) != num_rows:
             raise ValueError(
                 f"The model gave {moments.mean.size(-2)} outputs for the {num_rows} rows of an input of shape "
@@ -89,6 +121,34 @@ class Frozen(nn.Module):
         if not (moments.mean.isfinite().all() and moments.variance.isfinite().all()):
             raise ValueError("The model gives NaN or infinite values. Train it again with a lower learning rate.")
         return moments
+
+    def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
+        results = {posterior: posterior(*inputs) for posterior in self.posteriors.children()}  # each distinct one
+        return _stack([results[posterior] for posterior in self.posteriors])
+
+
+class FrozenDeepKernel(Frozen):
+    """A DKL-BN model in two stages: the extractor under all draws at once, then ``posteriors`` on its features."""
+
+    def __init__(self, model: nn.Module, posteriors: Iterable[Posterior], likelihood: nn.Module | None) -> None:
+        super().__init__(posteriors, likelihood)
+        self.model = model
+
+    @property
+    def _model(self) -> Any:
+        return self.model
+
+    def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
+        features = self._model.extractor.first_draws(*inputs, self.num_draws)
+        head = self.posteriors[0]
+        if head is not self.posteriors[-1] or isinstance(self.model, ExactGP):
+            return _stack([posterior(rows) for posterior, rows in zip(self.posteriors, features, strict=True)])
+        moments = _combine([head(rows) for rows in features.flatten(0, -2).split(HEAD_BATCH_SIZE)], torch.cat)
+        return _combine([moments], lambda parts, dim: parts[0].unflatten(dim, features.shape[:-1]))
+
+
+def _stack(draws: list[Moments]) -> Moments:
+    return _combine(draws, lambda parts, _: torch.stack(parts))
 
 
 def _combine(pieces: list[Moments], join: Any) -> Moments:
@@ -119,25 +179,51 @@ def freeze(
     if likelihood is not None and not isinstance(likelihood, Likelihood):
         raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
     _check_supported(model)
+    if any(
+        random_modules(part) for part in nn.ModuleList([model, likelihood]).modules() if isinstance(part, Likelihood)
+    ):  # type: ignore[list-item]
+        raise ValueError("GPyTorch never redraws a noise model. Give it a deterministic kernel: ExpectedBaKerKernel.")
     generator = torch.Generator("cpu").manual_seed(check_count("seed", seed, minimum=0))
 
-    with torch.inference_mode(False), torch.no_grad(), seeded(seed):
+    with torch.inference_mode(False), torch.no_grad(), full_precision(), seeded(seed):
         snapshot = replicate(nn.ModuleList([model, likelihood]))  # type: ignore[list-item]
-        model, likelihood = snapshot.requires_grad_(False)
-        for module in random_modules(model):
+        for module in random_modules(snapshot[0]):
             module.hold()
-        snapshot.eval()
+        model, likelihood = snapshot.requires_grad_(False).eval()
+        for module in random_modules(model):
+            if isinstance(module, BatchNormExtractor):
+                module.accelerate()
         if likelihood is None and isinstance(getattr(model, "likelihood", None), Likelihood):
             likelihood = model.likelihood
         if not random_modules(model):
             return Frozen([posterior_of(model)] * num_draws, likelihood)
-        posteriors = []
-        for index in range(num_draws):
-            replica = replicate(model, share_tensors=True)
-            for module in random_modules(replica):
-                module.redraw(new_seed(generator), index)
-            posteriors.append(posterior_of(replica))
-        return Frozen(posteriors, likelihood)
+        replicas = (_under_draw(model, index, generator) for index in range(num_draws))
+        if not _has_two_stages(model):
+            return Frozen(map(posterior_of, replicas), likelihood)
+        if type(model) is DKLBN and model.inducing_space == "feature" and len(random_modules(model)) == 1:
+            return FrozenDeepKernel(model, [_head_of(next(replicas))] * num_draws, likelihood)
+        return FrozenDeepKernel(model, map(_head_of, replicas), likelihood)
+
+
+def _has_two_stages(model: Any) -> bool:
+    """Whether the model's GP sees only the features of an extractor whose only draws are its statistics."""
+    if type(model) not in (DKLBN, ExactDKLBN) or type(model.extractor) is not BatchNormExtractor:
+        return False  # a subclass may do anything
+    if type(model) is ExactDKLBN and type(model.likelihood) not in INPUT_FREE_LIKELIHOODS:
+        return False
+    return not has_forward_hooks(model.extractor) and random_modules(model.extractor) == [model.extractor]
+
+
+def _under_draw(model: nn.Module, index: int, generator: torch.Generator) -> nn.Module:
+    replica = replicate(model, share_tensors=True)
+    for module in random_modules(replica):
+        module.redraw(new_seed(generator), index)
+    return replica
+
+
+def _head_of(replica: Any) -> Posterior:
+    replica.drop_extractor()
+    return posterior_of(replica)
 
 
 def _count_draws(model: nn.Module, num_draws: int | None) -> int:
@@ -161,6 +247,15 @@ def _check_supported(model: nn.Module) -> None:
             "The model has BoTorch transforms, which this function would skip. Build it with outcome_transform=None "
             "and no input_transform, or use its own posterior method."
         )
+    for module in model.modules():
+        if isinstance(module, DeepGP):
+            raise TypeError(
+                "A DeepGP samples its own hidden layers, which are no draws. Call it as GPyTorch's guide does."
+            )
+        if getattr(module, "grid_is_dynamic", False):
+            raise ValueError(
+                "A grid that follows the inputs makes one prediction depend on the others. Pass grid_bounds=."
+            )
     extractors = nn.ModuleList(module for module in model.modules() if isinstance(module, BatchNormExtractor))
     for layer in set(model.modules()) - set(extractors.modules()):
         if isinstance(layer, BatchNorm) and layer.running_mean is None:

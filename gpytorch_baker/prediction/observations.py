@@ -1,7 +1,8 @@
 """What each kind of likelihood makes of the latent moments. Tensors here are ``K x ... x n x T``."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -148,7 +149,7 @@ def _row_chunks(mean: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 class Quadrature(Observations):
-    """Any likelihood of one latent value, by Gauss-Hermite quadrature."""
+    """Any likelihood of one latent value, by quadrature."""
 
     def __init__(self, latent: Moments, likelihood: OneDimensionalLikelihood) -> None:
         name = type(likelihood).__name__
@@ -167,10 +168,39 @@ class Quadrature(Observations):
         return torch.as_tensor(mean).unsqueeze(-1), torch.as_tensor(variance).unsqueeze(-1)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        y = self._as_outputs(y).squeeze(-1)
-        return torch.stack([math.log(weight) + given.log_prob(y) for weight, given in self._conditionals()]).logsumexp(
-            0
-        )
+        y = self._as_outputs(y).squeeze(-1).double()
+        means, stddevs = self.latent.mean.squeeze(-1).double(), self.latent.variance.sqrt().squeeze(-1).double()
+
+        def under_draw(mean: Tensor, stddev: Tensor) -> Tensor:
+            return _log_normal_mean(lambda z: self.likelihood.forward(mean + stddev * z).log_prob(y), mean)
+
+        return torch.stack(list(map(under_draw, means, stddevs))).to(self.latent.mean.dtype)
+
+
+def _log_normal_mean(log_f: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """log E f(z) for a standard Normal z shaped as ``like``, where f has one peak, which may be very narrow.
+
+    The peak is found on ever finer grids. Gauss-Legendre rules then run between the integers, and between knots that
+    crowd in on the peak.
+    """
+
+    def column(values: Any) -> Tensor:
+        return like.new_tensor(np.asarray(values, dtype=float)).view(-1, *[1] * like.dim())
+
+    def safe_log_f(z: Tensor) -> Tensor:
+        return log_f(z).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    peak = torch.zeros_like(like).unsqueeze(0)
+    for level in range(8):
+        grid = peak + column(np.linspace(-32, 32, 17) / 8**level)
+        peak = grid.gather(0, safe_log_f(grid).argmax(0, keepdim=True))
+    offsets = column(2.0 ** np.arange(-16, 1))
+    knots = torch.cat([column(range(-32, 33)).expand(-1, *like.shape), peak, peak - offsets, peak + offsets]).sort(0)[0]
+    half_widths, terms = knots.diff(dim=0) / 2, []
+    for node, weight in zip(*np.polynomial.legendre.leggauss(5), strict=True):
+        z = knots[:-1] + half_widths * (1 + node)
+        terms.append((safe_log_f(z) - z.square() / 2 + (weight * half_widths).log()).logsumexp(0))
+    return torch.stack(terms).logsumexp(0) - 0.5 * math.log(2 * math.pi)
 
 
 def observations_of(

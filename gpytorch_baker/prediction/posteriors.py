@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from .._checks import check_tensor
 from .._data import is_stock_gp
 from .._host import clear_caches
-from ..operators import FeatureOperator, dense_float64
+from ..models import LowRankGP
+from ..operators import FeatureOperator, dense_float64, features_of
 from ..weight_space import Weights, condition, noise_of
 
 MAX_DENSE_SIZE = 8192
@@ -36,6 +37,10 @@ class Moments(NamedTuple):
 
 def posterior_of(model: nn.Module) -> "Posterior":
     """The posterior of a private copy of a model, in eval mode, with its current draw."""
+    if isinstance(model, LowRankGP):
+        posterior = WeightPosterior(model, model.weights())
+        model.stream = model.train_inputs = model.train_targets = model._weights = None
+        return posterior
     if (
         not isinstance(model, ExactGP)
         or not is_stock_gp(model)
@@ -113,9 +118,17 @@ class WeightPosterior(Posterior):
 
     def forward(self, *inputs: Tensor) -> Moments:
         prior = self.model.forward(*inputs)
-        mean, root = Weights(self.mean, self.root).project(prior.lazy_covariance_matrix.evaluate_kernel().left)
+        mean, root = Weights(self.mean, self.root).project(features_of(prior.lazy_covariance_matrix))
         mean, variance = torch.broadcast_tensors(prior.mean + mean, root.square().sum(-1))
         return Moments(mean.unsqueeze(-1), variance.unsqueeze(-1))
+
+    def given(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> Weights:
+        """The weights after these further rows."""
+        prior = self.model.forward(*inputs)
+        features = features_of(prior.lazy_covariance_matrix)
+        return condition(
+            features, y - prior.mean, DiagLinearOperator(noise), Weights(self.mean.double(), self.root.double())
+        )
 
 
 class DensePosterior(Posterior):

@@ -1,5 +1,6 @@
 from typing import Any, NamedTuple
 
+from gpytorch.models.deep_gps import DeepGPLayer
 from torch import Tensor, nn
 
 from .._host import VariationalStrategyBase
@@ -37,7 +38,13 @@ class CopulaKLMixin(VariationalStrategyBase):
         while isinstance(owner, VariationalStrategyBase):
             outside += getattr(owner, "_outside", ())
             owner = getattr(owner, "base_variational_strategy", None) or owner.model
-        return bridges(owner, *outside)
+        # A deep GP sums its layers' KLs over their widths, which would count a bridge many times. It pays as a prior.
+        return [] if isinstance(owner, DeepGPLayer) else bridges(owner, *outside)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for bridge in self._bridges():
+            bridge.mark_kl_paid(False)  # whoever read the KL last was not the objective of this output
+        return super().__call__(*args, **kwargs)
 
     def _sum_over_outputs(self, kl: Tensor) -> Tensor:
         """Reduce one bridge's KL as the stock strategy reduces its own."""

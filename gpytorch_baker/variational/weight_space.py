@@ -4,12 +4,12 @@ import gpytorch
 import torch
 from gpytorch.distributions import Delta, MultivariateNormal
 from gpytorch.models import ApproximateGP
-from linear_operator.operators import DiagLinearOperator, RootLinearOperator
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from .._data import full_precision
 from .._host import VariationalDistribution, VariationalStrategyBase, reset_variational_distribution
-from ..operators import FeatureOperator
+from ..operators import PosteriorOperator, features_of
 from .mixin import CopulaKLMixin
 
 
@@ -53,15 +53,11 @@ class _WeightSpaceStrategy(VariationalStrategyBase):
             if isinstance(q, Delta):
                 return MultivariateNormal(mean, DiagLinearOperator(torch.full_like(mean, 1e-6)))
             root = features @ q.lazy_covariance_matrix.root_decomposition().root.to_dense()
-        return MultivariateNormal(mean, FeatureOperator(root))
+        return MultivariateNormal(mean, PosteriorOperator(root))
 
     def _features(self, prior: MultivariateNormal) -> Tensor:
-        covariance = prior.lazy_covariance_matrix.evaluate_kernel()
-        if isinstance(covariance, FeatureOperator) and covariance.is_symmetric:
-            features = covariance.left
-        elif isinstance(covariance, RootLinearOperator) and not isinstance(covariance, DiagLinearOperator):
-            features = covariance.root.to_dense()
-        else:
+        features = features_of(prior.lazy_covariance_matrix)
+        if features is None:
             raise TypeError(
                 "The weight-space strategy needs a kernel with finitely many features: BaKerKernel, DeepBaKerKernel, "
                 "or scaled sums of these. For other kernels use CopulaVariationalStrategy."

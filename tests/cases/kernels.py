@@ -5,7 +5,7 @@ import torch
 from gpytorch import kernels as stock
 from gpytorch import variational as strategies
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
-from gpytorch.mlls import LeaveOneOutPseudoLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 
 from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel, WarpedBaKerKernel
 from gpytorch_baker.variational import (
@@ -16,7 +16,8 @@ from gpytorch_baker.variational import (
     CopulaWeightSpaceVariationalStrategy,
 )
 
-from .common import D, baker, exact, svgp, variational
+from ..helpers import Exact
+from .common import Case, D, baker, data, exact, svgp, variational
 
 
 def deep(**options):
@@ -45,6 +46,22 @@ def used_twice():
 def multitask(kernel):
     mean = gpytorch.means.MultitaskMean(gpytorch.means.ConstantMean(), 3)
     return exact(stock.MultitaskKernel(kernel, 3), num_tasks=3, likelihood=MultitaskGaussianLikelihood(3), mean=mean)
+
+
+class BatchOfTasks(Exact):
+    def forward(self, x):
+        return gpytorch.distributions.MultitaskMultivariateNormal.from_batch_mvn(super().forward(x))
+
+
+def batch_of_tasks():
+    (x, y), kernel = data(3), baker(batch_shape=[3], lengthscale_prior=gpytorch.priors.GammaPrior(3.0, 3.0))
+    model = BatchOfTasks(x, y, kernel, MultitaskGaussianLikelihood(3))
+    return Case(model, model.likelihood, ExactMarginalLogLikelihood(model.likelihood, model), x, y, 1 / y.numel())
+
+
+def decoupled(base):
+    mean = strategies.DeltaVariationalDistribution(4)
+    return strategies.OrthogonallyDecoupledVariationalStrategy(base, torch.randn(4, D), mean)
 
 
 def sparse(kernel):
@@ -101,6 +118,8 @@ CASES |= {
     ),
     "stock independent": lambda: wrapped(Independent, baker(batch_shape=[3]), False, num_tasks=3),
     "stock lmc": lambda: wrapped(strategies.LMCVariationalStrategy, baker(), False, num_tasks=2, num_latents=3),
+    "decoupled": lambda: variational(svgp(baker(), wrap=decoupled)),
+    "exact, batch of tasks": batch_of_tasks,
     "unwhitened": lambda: variational(svgp(baker(), CopulaUnwhitenedVariationalStrategy)),
     "weight space": lambda: variational(svgp(stock.ScaleKernel(baker()), weight_space)),
     "weight space, deep": lambda: variational(svgp(deep(), weight_space)),

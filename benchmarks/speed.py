@@ -1,0 +1,246 @@
+"""Each piece of work beside its baseline: ``python -m benchmarks.speed [--device cuda] [ROW ...]``.
+
+The contestants of a row take turns in one process, on equal threads, after a warm-up; a time is the median of the
+turns. Added memory is the rise of the peak (resident on a CPU, which needs Linux) in a fresh process.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import re
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+from gpytorch.kernels import RFFKernel, ScaleKernel
+from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
+from torch import Tensor, nn
+
+from gpytorch_baker import freeze, initialize_from_data
+from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO, StreamingMarginalLogLikelihood
+from gpytorch_baker.models import DKLBN, LowRankGP
+from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
+
+from . import report
+from .gps import SVGP, ExactGP
+
+DIMS, PAIRS = 8, 256
+Work = Callable[[], Any]
+
+
+def race(device: str, turns: int, **contestants: Work) -> dict[str, float]:
+    """Median seconds of each contestant."""
+
+    def timed(work: Work) -> float:
+        start = time.perf_counter()
+        work()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter() - start
+
+    rounds = [{name: timed(work) for name, work in contestants.items()} for _ in range(turns + 1)]
+    return {name: statistics.median(times[name] for times in rounds[1:]) for name in contestants}
+
+
+def added_megabytes(device: str, build: Callable[..., Work], *arguments: Any) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_added_megabytes, device, build, arguments).result()
+
+
+def _added_megabytes(device: str, build: Callable[..., Work], arguments: tuple[Any, ...]) -> float:
+    work = build(device, *arguments)
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+    def anonymous() -> float:  # the pages of a memory-mapped file are the system's cache, and do not count
+        return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+    readings, thread = [anonymous()], threading.Thread(target=work)
+    thread.start()
+    while thread.is_alive():
+        readings.append(anonymous())
+        time.sleep(0.002)
+    return max(readings) - readings[0]
+
+
+def rows(n: int, device: str) -> tuple[Tensor, Tensor]:
+    torch.manual_seed(0)
+    x = torch.randn(n, DIMS, device=device)
+    return x, torch.sin(x.sum(-1)) + 0.3 * torch.randn(n, device=device)
+
+
+def kernel(name: str) -> ScaleKernel:
+    """512 features, and a lengthscale at which their Gram matrix is well conditioned."""
+    base = BaKerKernel(DIMS, num_pairs=PAIRS) if name == "baker" else RFFKernel(PAIRS, DIMS, ard_num_dims=DIMS)
+    return ScaleKernel(base.initialize(lengthscale=1.0))
+
+
+def step(objective: Callable[[], Tensor], module: nn.Module, lr: float = 1e-4) -> Work:
+    optimizer = torch.optim.Adam(module.parameters(), lr=lr, fused=True)
+
+    def work() -> None:
+        optimizer.zero_grad()
+        (-objective()).backward()
+        optimizer.step()
+
+    return work
+
+
+def stock_step(device: str, n: int, name: str, num_draws: int | None = None) -> Work:
+    x, y = rows(n, device)
+    model = ExactGP(x, y, kernel(name)).to(device)
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    several = MonteCarloObjective(mll, num_draws or 1)
+    return step((lambda: several(x, y)) if num_draws else (lambda: mll(model(x), y)), model)
+
+
+def streaming_step(device: str, n: int, folder: str | None = None) -> Work:
+    data: Any = rows(n, device) if folder is None else [np.load(f"{folder}/{name}.npy", mmap_mode="r") for name in "xy"]
+    model = LowRankGP(*data, GaussianLikelihood(), kernel("baker")).to(device)
+    return step(StreamingMarginalLogLikelihood(model.likelihood, model), model)
+
+
+def streaming(device: str) -> dict[str, Any]:
+    n = 100_000
+    features, small = torch.randn(n, 2 * PAIRS, device=device), torch.randn(2 * PAIRS, 2 * PAIRS, device=device)
+    seconds = race(
+        device,
+        3,
+        stock=stock_step(device, n, "rff"),
+        ours=streaming_step(device, n),
+        products=lambda: [(chunk.T @ chunk, chunk @ small) for chunk in features.split(2048 if device == "cpu" else n)],
+    )
+    memory = {
+        "stock": added_megabytes(device, stock_step, n, "rff"),
+        "ours": added_megabytes(device, streaming_step, n),
+    }
+    return {"seconds": seconds, "megabytes": memory}
+
+
+def scaling(device: str) -> dict[str, Any]:
+    """One turn each for the large sizes, between turns of the small one."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, part in zip("xy", rows(10_000_000, "cpu"), strict=True):
+            np.save(f"{folder}/{name}.npy", part.numpy())
+        sizes = {"1e5": (100_000, None), "1e6": (1_000_000, None), "1e7": (10_000_000, folder)}
+        small, turns, seconds = streaming_step(device, 100_000), [], {}
+        for name in ("1e6", "1e7"):
+            turns.append(race(device, 2, small=small)["small"])
+            work, start = streaming_step(device, *sizes[name]), time.perf_counter()
+            work()
+            race(device, 1, wait=lambda: None)
+            seconds[name] = time.perf_counter() - start
+        memory = {name: added_megabytes(device, streaming_step, *size) for name, size in sizes.items()}
+    return {"seconds": {"1e5": statistics.mean(turns), **seconds}, "megabytes": memory}
+
+
+def drop_in(device: str) -> dict[str, Any]:
+    def variational(name: str) -> Work:
+        x, y = rows(1024, device)
+        model = SVGP(x[:128], kernel(name))
+        if name == "rff":
+            distribution = gpytorch.variational.CholeskyVariationalDistribution(128)
+            model.variational_strategy = gpytorch.variational.VariationalStrategy(model, x[:128], distribution)
+        elbo = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=100_000).to(device)
+        return step(lambda: elbo(model(x), y), model)
+
+    results = {
+        f"exact, n = {n}": race(device, turns, rff=stock_step(device, n, "rff"), baker=stock_step(device, n, "baker"))
+        for n, turns in ((1000, 30), (20_000, 5))
+    }
+    return results | {"SVGP, batch 1024": race(device, 30, rff=variational("rff"), baker=variational("baker"))}
+
+
+@torch.no_grad()
+def prediction(device: str) -> dict[str, Any]:
+    (x, y), num_draws = rows(100_000, device), 4
+    test_x, stock = x[:1000] + 0.1, ExactGP(x, y, kernel("rff")).to(device).eval()
+    large, small = (
+        freeze(LowRankGP(x[:n], y[:n], GaussianLikelihood(), kernel("baker")).to(device), num_draws=num_draws)
+        for n in (100_000, 1000)
+    )
+    seconds = race(
+        device,
+        5,
+        stock=lambda: stock(test_x).variance,
+        ours=lambda: large.predict(test_x).variance,
+        ours_after_1000_rows=lambda: small.predict(test_x).variance,
+    )
+    return {name: value / (1 if name == "stock" else num_draws) for name, value in seconds.items()}
+
+
+@torch.no_grad()
+def batch_norm(device: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    train_x, images = torch.rand(1024, 1, 28, 28, device=device), torch.rand(512, 1, 28, 28, device=device)
+    model = DKLBN(BatchNormExtractor.conv((1, 28, 28), num_features=2, num_draws=16)).to(device)
+    initialize_from_data(model, train_x)
+    collect_statistics(model, train_x)
+    frozen, network = freeze(model, BernoulliLikelihood()), copy.deepcopy(model.extractor.network)
+    for layer in network.modules():
+        if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d)):
+            layer.momentum = 1.0
+    model.eval()
+
+    def loop(x: Tensor) -> None:
+        for batch in train_x.split(64):
+            network.train()(batch)
+            model.variational_strategy(network.eval()(x)).variance  # noqa: B018
+
+    return {
+        f"{len(x)} images": race(device, turns, loop=lambda x=x: loop(x), ours=lambda x=x: frozen.predict(x).variance)
+        for x, turns in ((images, 3), (images[:1], 7))
+    }
+
+
+def network(device: str) -> dict[str, Any]:
+    def contestant(posterior: str) -> Work:
+        x, y = rows(128, device)
+        net = BaKerNet(DIMS, 1, posterior=posterior)
+        elbo = NetworkELBO(GaussianLikelihood(), net, num_data=10_000).to(device)
+        return step(lambda: elbo(net(x), y), elbo)
+
+    return race(device, 50, dskn=contestant("point"), baker=contestant("full"))
+
+
+def frozen_prediction(device: str, num_draws: int) -> Work:
+    x, y = rows(20_000, device)
+    frozen = freeze(
+        LowRankGP(x[:2000], y[:2000], GaussianLikelihood(), kernel("baker")).to(device), num_draws=num_draws
+    )
+    return lambda: frozen.predict(x[:4096]).variance
+
+
+def draws(device: str) -> dict[str, Any]:
+    counts = (1, 4, 16, 64)
+    return {
+        "training, seconds": race(device, 3, **{str(k): stock_step(device, 2000, "baker", k) for k in counts}),
+        "training, megabytes": {str(k): added_megabytes(device, stock_step, 2000, "baker", k) for k in (1, 64)},
+        "prediction, seconds": race(device, 3, **{str(k): frozen_prediction(device, k) for k in counts}),
+        "prediction, megabytes": {str(k): added_megabytes(device, frozen_prediction, k) for k in (1, 64)},
+    }
+
+
+ROWS = {row.__name__: row for row in (streaming, drop_in, prediction, batch_norm, network, draws, scaling)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)} (default: all)")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    for name in arguments.rows or ROWS:
+        result = ROWS[name](arguments.device)
+        report.save(f"speed_{arguments.device}_{name}", result)
+        print(name, result, flush=True)

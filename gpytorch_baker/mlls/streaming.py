@@ -1,0 +1,67 @@
+import math
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from torch import Tensor
+
+from ..distributed import add_across_ranks
+from ..models.low_rank_gp import LowRankGP
+from ..normal_equations import Solution
+
+
+class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
+    r"""The exact marginal log likelihood of a :class:`~gpytorch_baker.models.LowRankGP`, per data point, in chunks.
+
+    .. math:: \big( \log N(y \mid m, \Phi \Phi^T + D) + \log p(\theta) - KL \big) / n
+
+    Call it with no arguments. One pass over the rows gives the value, and a second the gradient, which ``backward``
+    then only hands on (so there are no second derivatives). Under ``torch.no_grad`` the second pass is left out.
+
+    >>> from gpytorch.likelihoods import GaussianLikelihood
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> x = torch.randn(5000, 2)
+    >>> model = LowRankGP(x, x[:, 0].sin(), GaussianLikelihood(), BaKerKernel(2, num_pairs=16))
+    >>> (-StreamingMarginalLogLikelihood(model.likelihood, model)()).backward()
+    """
+
+    def __init__(self, likelihood: Likelihood, model: LowRankGP) -> None:
+        if not isinstance(model, LowRankGP) or likelihood is not model.likelihood:
+            raise TypeError("Pass a LowRankGP and its own likelihood: StreamingMarginalLogLikelihood(m.likelihood, m).")
+        super().__init__(likelihood, model)
+
+    def forward(self) -> Tensor:  # type: ignore[override]
+        solution = self.model.solve()
+        count = solution.sums.count
+        value = -0.5 * (solution.inv_quad + solution.logdet + count * math.log(2 * math.pi))
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if torch.is_grad_enabled() and parameters:
+            for parameter, gradient in zip(parameters, self._gradients(solution, parameters), strict=True):
+                value = value + ((parameter - parameter.detach()) * gradient).sum()
+        return (self._add_other_terms(value, ()) / count).to(self.model.covar_module.dtype)
+
+    def _gradients(self, solution: Solution, parameters: list[Tensor]) -> list[Tensor]:
+        half = solution.logdet.new_tensor(-0.5)
+        totals = [torch.zeros_like(parameter, dtype=torch.float64) for parameter in parameters]
+        square = torch.zeros_like(half)
+        for chunk in self.model.chunks():
+            terms = self.model.terms(chunk)
+            features, residual, noise = (term.detach() for term in terms)
+            square += (residual.double().square() / noise).sum()
+            upstream = solution.gradients(features, residual, noise, half, half)
+            live = [(term, grad) for term, grad in zip(terms, upstream, strict=True) if term.requires_grad]
+            if live:
+                outputs, grads = zip(*live, strict=True)
+                for total, part in zip(
+                    totals, torch.autograd.grad(outputs, parameters, grads, allow_unused=True), strict=True
+                ):
+                    if part is not None:
+                        total += part
+        if self.model.distributed:
+            square, *totals = add_across_ranks([square, *totals])
+        if not square.is_meta and not torch.isclose(square, solution.sums.square, rtol=1e-5):
+            raise RuntimeError(
+                "The second pass saw other rows or another mean than the first. A DataLoader must give the same rows "
+                "in each epoch (no drop_last, no random transforms), and the mean must have no dropout."
+            )
+        return totals

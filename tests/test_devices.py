@@ -1,0 +1,95 @@
+"""Every tensor follows its module's device: ``pytest tests/test_devices.py --device cuda``.
+
+Without the option the ``meta`` device stands in. It holds no values, so only code that reads none can run there.
+"""
+
+import copy
+
+import pytest
+import torch
+from gpytorch.likelihoods import GaussianLikelihood
+from torch.testing import assert_close
+
+from gpytorch_baker import freeze, kl_divergence, predict, redraw
+from gpytorch_baker.bridge import bridges
+from gpytorch_baker.copulas import FAMILIES
+from gpytorch_baker.mlls import MonteCarloObjective, StreamingMarginalLogLikelihood
+from gpytorch_baker.models import LowRankGP
+from gpytorch_baker.nn import BaKerConv2d, BaKerNet, BatchNormExtractor
+
+from .cases import CASES, kernels
+from .cases.common import baker, exact
+from .helpers import single_draws, toy, train
+
+
+@pytest.fixture
+def device(request):
+    return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture
+def real_device(device):
+    if device.type == "meta":
+        pytest.skip("needs a device that holds values: pass --device cuda")
+    return device
+
+
+PARTS = {
+    **{family: (lambda family=family: baker(copula=family), (5, 2)) for family in FAMILIES},
+    "spectra": (lambda: baker(spectrum=("matern32", "cauchy")), (5, 2)),
+    "deep": (kernels.deep, (5, 2)),
+    "expected": (kernels.expected, (5, 2)),
+    "network": (lambda: BaKerNet(2, 1, widths=(4, 3)), (5, 2)),
+    "convolution": (lambda: BaKerConv2d(1, 2, 3), (5, 1, 4, 4)),
+    "extractor": (lambda: BatchNormExtractor.conv((1, 4, 4)), (5, 1, 4, 4)),
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_a_step_of_each_part_stays_on_the_device(name, device):
+    build, shape = PARTS[name]
+    module = build().to(device)
+    redraw(module)
+    output = module(torch.randn(shape, device=device)).to_dense()
+    (output.sum() + kl_divergence(module)).backward()
+    tensors = [output, *module.buffers(), *(parameter.grad for parameter in module.parameters())]
+    assert {tensor.device.type for tensor in tensors} == {device.type}
+
+
+@single_draws
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_fitted_on_the_device_agrees_with_its_copy_on_the_cpu(name, real_device):
+    case = CASES[name]()
+    case.both.to(real_device, torch.float64)
+    case.x, case.y = (
+        part.to(real_device, torch.float64 if part.is_floating_point() else None) for part in (case.x, case.y)
+    )
+    case.fit()
+    frozen = freeze(case.model, case.likelihood, num_draws=2)
+    there = frozen.predict(case.x + 0.1)
+    here = copy.deepcopy(frozen).cpu().predict(case.x.cpu() + 0.1)
+    assert there.mean.device.type == there.sample(2).device.type == real_device.type
+    actual = [there.mean, there.variance, there.log_prob(case.y), *there.interval(observed=False)]
+    expected = [here.mean, here.variance, here.log_prob(case.y.cpu()), *here.interval(observed=False)]
+    assert_close(actual, expected, check_device=False, atol=1e-6, rtol=1e-5)
+
+
+def test_streaming_from_the_host(real_device):
+    x, y = toy(5000)
+    model = LowRankGP(x.numpy(), y.numpy(), GaussianLikelihood(), baker())
+    results = []
+    for each in (model, copy.deepcopy(model).to(real_device)):
+        value = StreamingMarginalLogLikelihood(each.likelihood, each)()
+        results.append([value, *torch.autograd.grad(value, list(each.parameters()))])
+    assert_close(*results, check_device=False, atol=1e-4, rtol=1e-3)
+    assert predict(each, x[:3].to(real_device), num_draws=2).mean.device.type == real_device.type
+
+
+def test_the_score_gradient(real_device):
+    case = exact(baker(gradient="score", copula="frank"))
+    objective, before = (
+        MonteCarloObjective(case.mll, 4, parallel=True).to(real_device),
+        bridges(case.model)[0].loc.clone(),
+    )
+    train(lambda: objective(case.x.to(real_device), case.y.to(real_device)), objective, 2)
+    assert (bridges(case.model)[0].loc != before).all()

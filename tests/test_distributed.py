@@ -1,0 +1,72 @@
+"""Two local gloo ranks against one process. ``torchrun`` starts this file as a script."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import gpytorch
+import pytest
+import torch
+import torch.distributed as dist
+from gpytorch.kernels import ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from torch.testing import assert_close
+
+from gpytorch_baker import predict
+from gpytorch_baker.distributed import parallelize
+from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO, StreamingMarginalLogLikelihood
+from gpytorch_baker.models import DKLBN, LowRankGP
+from gpytorch_baker.nn import BaKerNet, BatchNormExtractor
+
+from .helpers import SVGP, toy, train
+
+KINDS = ["streaming", "svgp", "several draws", "network", "dklbn"]
+
+
+def run(kind, rank=None):
+    """Three steps as ``rank``, which has a seed and rows of its own, or alone with the seed of rank 0."""
+    torch.manual_seed(9)
+    x, y = toy(40, dtype=torch.float64)
+    torch.manual_seed(rank or 0)
+    likelihood, kernel = GaussianLikelihood(), ScaleKernel(BaKerKernel(2, num_pairs=4))
+    if kind == "streaming":
+        rows = {None: slice(None), 0: slice(13), 1: slice(13, None)}[rank]
+        model = LowRankGP(x[rows], y[rows], likelihood, kernel, distributed=rank is not None).double()
+        train(StreamingMarginalLogLikelihood(likelihood, model), model, 3)
+        return dict(model.named_parameters()) | {"prediction": predict(model, x[:3], num_draws=2).draw_means}
+
+    if kind == "network":
+        objective = NetworkELBO(likelihood, BaKerNet(2, 1, widths=(4, 3)), num_data=40).double()
+    else:
+        model = DKLBN(BatchNormExtractor.mlp(2), 4) if kind == "dklbn" else SVGP(torch.randn(4, 2), kernel)
+        objective = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=40).double()
+    if kind == "several draws":
+        call = objective = MonteCarloObjective(objective, 2)
+    else:
+        call = lambda x, y: objective(objective.model(x), y)  # noqa: E731
+    if rank is not None:
+        call, x, y = parallelize(objective), x[rank::2], y[rank::2]
+    train(lambda: call(x, y), objective, 3)
+    return dict(objective.named_parameters())
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    local = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *local, "-m", "tests.test_distributed", str(folder)]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[1], timeout=300)
+    return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
+
+
+def test_two_ranks_stay_equal_and_equal_one_process(ranks):
+    assert_close(ranks[1], ranks[0], rtol=0, atol=0)
+    for kind in KINDS[:-1]:  # batch norm has each rank's own statistics
+        assert_close(ranks[0][kind], run(kind))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    torch.save({kind: run(kind, dist.get_rank()) for kind in KINDS}, f"{sys.argv[1]}/{dist.get_rank()}.pt")
+    dist.destroy_process_group()
