@@ -16,7 +16,7 @@ def gaussian_draw(loc: Tensor, raw_scale: Tensor, slope: Tensor, noise: Tensor, 
 
 
 class GaussianKL(torch.autograd.Function):
-    r""":math:`\sum (\mu^2 + \mu'^2 + a^2 + c^2 (1 + t^2) - 2) / 2 - \log a c`, over the dimensions from the pair's on."""
+    r""":math:`\sum (\mu^2 + \mu'^2 + a^2 + c^2 (1 + t^2) - 2) / 2 - \log a c`, for each member of a batch."""
 
     @staticmethod
     def forward(ctx: Any, loc: Tensor, raw_scale: Tensor, slope: Tensor, pair_dim: int) -> Tensor:

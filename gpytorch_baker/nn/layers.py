@@ -147,11 +147,8 @@ class BaKerConv2d(BaKerLayer):
                 )
 
     def _angles(self, x: Tensor, frequencies: Tensor) -> Tensor:
-        return self._convolve(x, frequencies) + self._phase_like(frequencies)
-
-    def _phase_like(self, frequencies: Tensor) -> Tensor:
         phase = self.phase[..., None, None]
-        return phase if frequencies.dim() == 4 else phase.unsqueeze(-4)
+        return self._convolve(x, frequencies) + (phase.unsqueeze(-4) if self.bridge.batch_shape else phase)
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         if weight.dim() > 4:  # a batch of weights, ... x weight, broadcasts against ... x n x image

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class BaKerNet(nn.Module):
         self.input_shape = torch.Size([num_dims])
         self.num_outputs = check_count("num_outputs", num_outputs)
         self.standardize = Standardize(num_dims)
-        self.layers = nn.Sequential(*(BaKerLinear(a, b, **options) for a, b in zip(sizes, sizes[1:], strict=False)))
+        self.layers = nn.Sequential(*(BaKerLinear(a, b, **options) for a, b in pairwise(sizes)))
         self.readout = Readout(sizes[-1], num_outputs, options.get("batch_shape", ()))
 
     @classmethod

@@ -90,7 +90,7 @@ def temper(model: nn.Module, num_data: int) -> float:
     .. math:: \lambda = \min(1, 3 n / P)
 
     for :math:`n` training points and :math:`P` random frequencies. At the optimum each frequency's noise costs up to
-    :math:`\lambda / 2` nats of log likelihood, so this bounds the cost per point, whatever the size of the network.
+    :math:`\lambda / 2` nats of log likelihood, so the cost per point has one bound for networks of any size.
     ``NetworkELBO`` uses the same weight by default. Call this for layers that are trained under a GP's objective.
 
     >>> from gpytorch_baker.nn import BaKerLinear

@@ -5,7 +5,7 @@ from gpytorch import kernels as stock
 from gpytorch import likelihoods
 from gpytorch.variational import VariationalStrategy
 
-from gpytorch_baker.mlls.network_elbo import NetworkELBO
+from gpytorch_baker.mlls import NetworkELBO
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BaKerConv2d, BaKerLinear, BaKerNet, BatchNormExtractor
 
