@@ -1,24 +1,28 @@
 """Batch-norm draws against a plain loop that refits the statistics, and DKLBN's guards."""
 
 import copy
+import weakref
 
 import gpytorch
 import pytest
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
+from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, MultitaskGaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from hypothesis import given
 from hypothesis import strategies as st
+from linear_operator.utils.errors import NotPSDError
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from gpytorch_baker import initialize_from_data, predict
+from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
-from gpytorch_baker.models import DKLBN
+from gpytorch_baker.models import DKLBN, ExactDKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 
-from .helpers import Exact, our_warnings, perturb, single_draws, toy, train, unchanged
+from .helpers import SVGP, Exact, dense_posterior, fit, our_warnings, perturb, single_draws, toy, train, unchanged
 
 
 def own_network(**norm):
@@ -102,15 +106,119 @@ def test_smaller_batches_give_more_spread():
     assert spreads[0] / spreads[1] == pytest.approx(16, rel=0.4)  # each variance has a relative error of 7%
 
 
-def test_inducing_points_do_not_enter_the_statistics():
+@pytest.mark.parametrize("space", ["feature", "input"])
+def test_inducing_points_do_not_enter_the_statistics(space):
     x, y = toy(100)
-    model = trained(BatchNormExtractor.mlp(2, num_features=2), x, y)
+    model = trained(BatchNormExtractor.mlp(2, num_features=2), x, y, inducing_space=space)
     moved = copy.deepcopy(model.eval()).train()
     moved.variational_strategy.inducing_points.data += 5
     for each in (model.train(), moved):
         each(x)
         collect_statistics(each, x)
     assert_close(moved.extractor.state_dict(), model.extractor.state_dict())
+
+
+@pytest.mark.parametrize("num_outputs", [1, 2])
+def test_input_space_against_a_gp_whose_inducing_features_are_made_by_hand(num_outputs):
+    x, test_x = torch.randn(16, 2, 4, 4).double(), torch.randn(3, 2, 4, 4).double()
+    extractor = BatchNormExtractor.conv((2, 4, 4), num_features=3, num_draws=2).double()
+    model = DKLBN(extractor, 5, num_outputs=num_outputs, inducing_space="input")
+    initialize_from_data(model, x)
+    points = model.base_strategy.inducing_points
+    assert torch.cdist(points, x.flatten(1)).amin(-1).max() < 1e-6
+    perturb(model, 0.1)
+
+    def by_hand(batch, rows):
+        features = refitted_features(extractor.network, batch, torch.cat([points.view(5, 2, 4, 4), rows]))
+        distribution = model.base_strategy._variational_distribution
+        q = distribution()
+        stock = gpytorch.variational.VariationalStrategy(model, features[:5].detach(), distribution)
+        stock.jitter_val = model.base_strategy.jitter_val
+        output = stock.eval().forward(features[5:], features[:5], q.mean, q.lazy_covariance_matrix)
+        return [moment.T if num_outputs > 1 else moment for moment in (output.mean, output.variance)]
+
+    output, expected = model(x), by_hand(x, x)
+    assert_close([output.mean, output.variance], expected)
+    x.requires_grad_()  # its gradient passes through the statistics to the inducing points' features too
+    assert_close(*(torch.autograd.grad(mean.sum(), [points, x]) for mean in (model(x).mean, by_hand(x, x)[0])))
+    collect_statistics(model, DataLoader(x.detach(), batch_size=8))
+    prediction = predict(model, test_x)
+    for k, batch in enumerate(x.split(8)):
+        assert_close([prediction.draw_means[k], prediction.draw_variances[k]], by_hand(batch, test_x))
+
+
+def test_inducing_points_in_a_users_own_statistics_warn():
+    class Own(SVGP):
+        def forward(self, x):
+            return super().forward(self.extractor(x))
+
+    for call in (initialize_from_data, collect_statistics):
+        model = Own(torch.randn(4, 2), gpytorch.kernels.RBFKernel())
+        model.extractor = BatchNormExtractor.mlp(2)
+        with our_warnings() as messages:
+            call(model, torch.randn(100, 2))
+        assert ["inducing points enter" in message for message in messages] == [True]
+
+
+@single_draws
+def test_the_exact_head_against_the_textbook_formula():
+    x, test_x = torch.randn(16, 1, 4, 4).double(), torch.randn(3, 1, 4, 4).double()
+    y, network = x.mean((1, 2, 3)), BatchNormExtractor.conv((1, 4, 4), num_features=3).network.double()
+    extractor = BatchNormExtractor(network, num_features=3, num_draws=2)
+    model = ExactDKLBN(x, y, GaussianLikelihood().double(), extractor)
+    initialize_from_data(model, x, y)
+    collect_statistics(fit(model, 3, 0.01), DataLoader(x, batch_size=8))
+    prediction = predict(model, test_x)
+    for k, batch in enumerate(x.split(8)):
+        known, new = (refitted_features(network, batch, rows) for rows in (x, test_x))
+        constant, noise = model.mean_module.constant, model.likelihood.noise
+        mean, covariance = dense_posterior(model.covar_module, constant, known, y, noise, new)
+        assert_close((prediction.draw_means[k], prediction.draw_variances[k]), (mean, covariance.diagonal()))
+    assert_close(model.eval()(test_x).mean, prediction.draw_means[0])
+    assert_close(predict(model, test_x.flatten(1)).mean, prediction.mean)
+
+
+def test_a_loader_is_sampled_evenly_and_not_kept():
+    alive, peaks = weakref.WeakSet(), []
+
+    def collate(rows):
+        x = torch.tensor(rows).float().unsqueeze(-1)
+        alive.add(x)
+        peaks.append(len(alive))
+        return x, 5 + 2 * x[:, 0]
+
+    for shuffle, num_batches in ((False, 40), (True, 5)):
+        model, loader = DKLBN(BatchNormExtractor.mlp(1), 4), DataLoader(range(20000), 500, shuffle, collate_fn=collate)
+        peaks.clear()
+        initialize_from_data(model, loader)
+        center = model.extractor.network[0].center
+        assert (len(peaks), max(peaks)) == (num_batches, 2)
+        assert abs(center - 10000) < 500  # four standard errors of 2,048 rows
+        assert_close(model.mean_module.constant, 5 + 2 * center[0])
+    for arguments, message in [((loader, torch.zeros(20000)), "Let the loader"), ((DataLoader([]),), "no batch")]:
+        with unchanged(model), pytest.raises(ValueError, match=message):
+            initialize_from_data(model, *arguments)
+
+
+@pytest.mark.parametrize("mixing", [False, True])
+def test_ten_classes_train_with_small_steps(mixing):
+    x, y = (torch.tensor(part) for part in load_digits(return_X_y=True))
+    x, likelihood = x.float(), SoftmaxLikelihood(10, 10, mixing)
+    model = DKLBN(BatchNormExtractor.mlp(64, num_draws=4), 32, num_outputs=10)
+    initialize_from_data(model, x[:1500], y[:1500], likelihood=likelihood)
+    elbo = VariationalELBO(likelihood, model, 1500)
+    batches = iter(torch.randint(1500, (100, 64)))
+    train(lambda: elbo(model(x[rows := next(batches)]), y[rows]), elbo, 100, lr=1e-3)
+    collect_statistics(model, x[:1500])
+    assert -predict(model, x[1500:], likelihood).log_prob(y[1500:]).mean() < 0.6  # chance is 2.3
+
+
+def test_a_classifier_with_crowded_inducing_points_factorizes():
+    x, y = toy(600)
+    model = DKLBN(BatchNormExtractor.mlp(2, num_features=1), 512)
+    initialize_from_data(model, x, (y > 0).float())
+    assert model.covar_module.outputscale > 50
+    assert (model(x).variance > 0).all()
 
 
 @single_draws
@@ -138,9 +246,28 @@ def test_missing_and_stale_statistics():
     refuses(model, "stale")
 
 
-def test_the_network_runs_once_so_dropout_is_safe():
+def test_dropout_inside_a_kernel_breaks_the_cholesky():
+    """The DKL-BN paper's symptom: the two arguments of the kernel get different masks."""
+
+    class Deep(gpytorch.kernels.RBFKernel):
+        def forward(self, x1, x2, **params):
+            return super().forward(network(x1), network(x2), **params)
+
+    network, x = own_network(), torch.randn(64, 2)
+    with pytest.raises(NotPSDError), pytest.warns(RuntimeWarning, match="jitter"):
+        SVGP(x[:32], Deep(), gpytorch.variational.VariationalStrategy)(x)
+    twice, once = Deep()(x).to_dense(), gpytorch.kernels.RBFKernel()(network(x)).to_dense()
+    assert torch.linalg.eigvalsh((twice + twice.T) / 2).min() < -0.1
+    assert torch.linalg.eigvalsh(once).min() > -1e-4
+    network[3].p = 0.0
+    assert SVGP(x[:32], Deep(), gpytorch.variational.VariationalStrategy)(x).mean.isfinite().all()
+
+
+@pytest.mark.parametrize("space", ["feature", "input"])
+def test_the_network_runs_once_so_dropout_is_safe(space):
     (x, y), calls = toy(100), []
-    model = trained(BatchNormExtractor(own_network(), num_features=2), x, y, steps=30)
+    extractor = BatchNormExtractor(own_network(), num_features=2, input_shape=[2])
+    model = trained(extractor, x, y, steps=30, inducing_space=space)
     model.extractor.network.register_forward_hook(lambda *_: calls.append(1))
     output = model(x, diag=False)
     assert torch.linalg.eigvalsh(output.covariance_matrix).min() > 0
@@ -177,7 +304,7 @@ def test_distant_inputs_keep_distinct_features():
     assert (near - far).norm() > 1
 
 
-@pytest.mark.parametrize("task", ["binary", "classes", "regression"])
+@pytest.mark.parametrize("task", ["binary", "classes", "regression", "tasks", "baker head", "input space"])
 def test_it_learns(task):
     x = 1e6 + 1000 * torch.randn(400, 3).double()
     x[:, 2] = 5.0
@@ -186,13 +313,18 @@ def test_it_learns(task):
         "binary": ((signal.abs() > 0.7).double(), BernoulliLikelihood(), 1),
         "classes": (torch.bucketize(signal, torch.tensor([-0.5, 0.5])), SoftmaxLikelihood(3, 3, False), 3),
         "regression": (signal.sin(), GaussianLikelihood(), 1),
-    }[task]
-    extractor = BatchNormExtractor.mlp(3, num_features=2, widths=[32], num_draws=8)
-    model = trained(extractor, x[:300], y[:300], likelihood, 150, num_outputs=num_outputs)
+        "tasks": (torch.stack([signal.sin(), signal.abs()], -1), MultitaskGaussianLikelihood(2), 2),
+    }[task if " " not in task else "binary"]
+    options = {
+        "baker head": {"kernel": BaKerKernel(2, num_pairs=16).double()},
+        "input space": {"inducing_space": "input"},
+    }
+    extractor = BatchNormExtractor.mlp(3, num_features=2, widths=[32], num_draws=8).double()
+    model = trained(extractor, x[:300], y[:300], likelihood, 150, num_outputs=num_outputs, **options.get(task, {}))
     collect_statistics(model, x[:300])
     p = predict(model, x[300:], likelihood)
-    if task == "regression":
-        assert (p.mean - y[300:]).square().mean() < 0.05 * y.var()
+    if task in ("regression", "tasks"):
+        assert ((p.mean - y[300:]).square().mean(0) < 0.05 * y.var(0)).all()
     else:
         assert (p.probs.argmax(-1) == y[300:]).double().mean() > 0.9
 
@@ -229,7 +361,13 @@ def test_bad_batches_change_nothing(x, error, message):
 def test_bad_set_ups():
     extractor, x, shared = BatchNormExtractor.mlp(2, num_draws=4), torch.randn(100, 2), nn.BatchNorm1d(2)
     twice = BatchNormExtractor(nn.Sequential(shared, nn.ReLU(), shared), num_features=2)
+    folded = nn.Sequential(nn.Unflatten(1, (2, 1)), nn.Flatten(0, 1), nn.BatchNorm1d(1))
+    folded = DKLBN(BatchNormExtractor(folded, num_features=2, input_shape=[2]), inducing_space="input")
     for call, error, message in [
+        (lambda: DKLBN(extractor, inducing_space="pixel"), ValueError, "inducing_space"),
+        (lambda: DKLBN(twice, inducing_space="input"), ValueError, "input_shape"),
+        (lambda: folded(x), ValueError, "one row per input"),
+        (lambda: ExactDKLBN(x, x[:, :1], GaussianLikelihood(), extractor), ValueError, "as a vector"),
         (lambda: BatchNormExtractor(nn.Linear(2, 2), num_features=2), ValueError, "no batch norm"),
         (lambda: BatchNormExtractor(own_network(), num_features=3)(x), ValueError, "num_features"),
         (lambda: BatchNormExtractor.conv((28, 28)), ValueError, "channels, height, width"),

@@ -1,7 +1,7 @@
 """A start for a DKL-BN classifier's head from which an optimizer with small steps gets somewhere.
 
-Adam moves each parameter by about its learning rate per step. From the prior, thousands of steps would pass before the
-variational mean could give a confident logit, and until then the network would get almost no gradient.
+Adam moves each parameter by about its learning rate per step. From the prior, it is long before the variational mean
+can give a confident logit, and until then the network gets little gradient.
 """
 
 import torch
