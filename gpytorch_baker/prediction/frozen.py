@@ -180,8 +180,10 @@ def freeze(
         raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
     _check_supported(model)
     if any(
-        random_modules(part) for part in nn.ModuleList([model, likelihood]).modules() if isinstance(part, Likelihood)
-    ):  # type: ignore[list-item]
+        random_modules(part)
+        for part in nn.ModuleList([model, likelihood]).modules()
+        if isinstance(part, Likelihood)  # type: ignore[list-item]
+    ):
         raise ValueError("GPyTorch never redraws a noise model. Give it a deterministic kernel: ExpectedBaKerKernel.")
     generator = torch.Generator("cpu").manual_seed(check_count("seed", seed, minimum=0))
 

@@ -118,7 +118,7 @@ class WeightPosterior(Posterior):
 
     def forward(self, *inputs: Tensor) -> Moments:
         prior = self.model.forward(*inputs)
-        mean, root = Weights(self.mean, self.root).project(features_of(prior.lazy_covariance_matrix))
+        mean, root = Weights(self.mean, self.root).project(features_of(prior.lazy_covariance_matrix))  # type: ignore[arg-type]
         mean, variance = torch.broadcast_tensors(prior.mean + mean, root.square().sum(-1))
         return Moments(mean.unsqueeze(-1), variance.unsqueeze(-1))
 
@@ -127,7 +127,10 @@ class WeightPosterior(Posterior):
         prior = self.model.forward(*inputs)
         features = features_of(prior.lazy_covariance_matrix)
         return condition(
-            features, y - prior.mean, DiagLinearOperator(noise), Weights(self.mean.double(), self.root.double())
+            features,
+            y - prior.mean,
+            DiagLinearOperator(noise),
+            Weights(self.mean.double(), self.root.double()),  # type: ignore[arg-type]
         )
 
 
