@@ -181,8 +181,8 @@ def freeze(
     _check_supported(model)
     if any(
         random_modules(part)
-        for part in nn.ModuleList([model, likelihood]).modules()
-        if isinstance(part, Likelihood)  # type: ignore[list-item]
+        for part in nn.ModuleList([model, likelihood]).modules()  # type: ignore[list-item]
+        if isinstance(part, Likelihood)
     ):
         raise ValueError("GPyTorch never redraws a noise model. Give it a deterministic kernel: ExpectedBaKerKernel.")
     generator = torch.Generator("cpu").manual_seed(check_count("seed", seed, minimum=0))

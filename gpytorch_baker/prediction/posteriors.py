@@ -127,10 +127,10 @@ class WeightPosterior(Posterior):
         prior = self.model.forward(*inputs)
         features = features_of(prior.lazy_covariance_matrix)
         return condition(
-            features,
+            features,  # type: ignore[arg-type]
             y - prior.mean,
             DiagLinearOperator(noise),
-            Weights(self.mean.double(), self.root.double()),  # type: ignore[arg-type]
+            Weights(self.mean.double(), self.root.double()),
         )
 
 
