@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
 
 
 class Stream:
-    """Rows outside the model: two arrays, which may be memory-mapped, or a ``DataLoader``. Copies of a model share them."""
+    """Rows outside the model: two arrays, perhaps memory-mapped, or a ``DataLoader``. A model's copies share them."""
 
     def __init__(self, x: Any, y: Any) -> None:
         if isinstance(x, DataLoader):

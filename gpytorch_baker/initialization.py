@@ -67,7 +67,7 @@ def initialize_from_data(
       if regression targets vary faster than that;
     - a variational strategy's inducing points are spread over its inputs (k-means++), and q(u) is set to the prior;
     - for regression, a ``ConstantMean`` gets the targets' mean, ``ScaleKernel``s their variance, and a Gaussian
-      likelihood a tenth of it;
+      likelihood a tenth of it (half, for a plain network);
     - for class labels, a ``DKLBN`` gets a variance that allows confident logits, and a q(u) fitted to the labels.
 
     Hyperparameters with ``requires_grad=False`` stay. If anything raises, the model is left as it was.
@@ -281,16 +281,17 @@ def _spread_rows(x: Tensor, count: int) -> Tensor:
 def _initialize_from_targets(model: nn.Module, likelihood: nn.Module | None, y: Tensor) -> None:
     location, spread = (value.squeeze(-2) for value in location_and_spread(y))  # ... x T
     variance = spread.square()
-    if isinstance(likelihood, GaussianLikelihood):
-        set_constrained(likelihood.noise_covar, "noise", 0.1 * variance)
-    elif isinstance(likelihood, MultitaskGaussianLikelihood):
-        if likelihood.has_global_noise:
-            set_constrained(likelihood, "noise", 0.05 * variance.amin(-1, keepdim=True))
-        if likelihood.has_task_noise and likelihood.rank == 0:
-            set_constrained(likelihood, "task_noises", 0.05 * variance)
-
     noise_models = set(likelihood.modules()) if likelihood is not None else set()
     gps = [module for module in set(model.modules()) - noise_models if isinstance(module, (ExactGP, ApproximateGP))]
+    noise = variance * (0.1 if gps else 0.5)  # a network's small learning rate would leave a low start overconfident
+    if isinstance(likelihood, GaussianLikelihood):
+        set_constrained(likelihood.noise_covar, "noise", noise)
+    elif isinstance(likelihood, MultitaskGaussianLikelihood):
+        if likelihood.has_global_noise:
+            set_constrained(likelihood, "noise", 0.5 * noise.amin(-1, keepdim=True))
+        if likelihood.has_task_noise and likelihood.rank == 0:
+            set_constrained(likelihood, "task_noises", 0.5 * noise)
+
     if len(gps) != 1:
         return  # in a deep GP the targets say nothing of the hidden layers
     if y.size(-1) == 1:

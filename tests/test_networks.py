@@ -17,7 +17,6 @@ from torch.testing import assert_close
 from benchmarks import figure1
 from gpytorch_baker import initialize_from_data, kl_divergence, predict, redraw, settings
 from gpytorch_baker.bridge import Bridge, bridges
-from gpytorch_baker.copulas import GaussianCopula
 from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO
 from gpytorch_baker.nn import BaKerConv2d, BaKerLinear, BaKerNet, temper
 
@@ -150,18 +149,10 @@ def test_a_batch_is_independent_members(name):
     assert all(parameter.size(0) == 2 for parameter in batch.parameters())
 
 
-@pytest.mark.parametrize("batch_shape", [(), (2,)])
-def test_the_short_way_for_gaussian_pairs_is_the_bridges(batch_shape):
-    short = perturb(BaKerLinear(3, 2, batch_shape=batch_shape, copula=GaussianCopula(0.5)).bridge, 1.0).double()
-    plain = Bridge((2, 3), batch_shape=batch_shape).double()
-    plain.load_state_dict({k: v for k, v in short.state_dict().items() if k != "_extra_state"}, strict=False)
-    weights, results = torch.rand(batch_shape).double(), []
-    for bridge in (short, plain):
-        draw, kl = bridge(), bridge.kl_divergence()
-        parameters = list(bridge.parameters())
-        first = torch.autograd.grad(draw.sin().sum() + (weights * kl).sum(), parameters, create_graph=True)
-        results.append((draw, kl, first, torch.autograd.grad(sum(g.square().sum() for g in first), parameters)))
-    assert_close(*results)
+def test_parallel_draws_of_images_equal_those_in_turn():
+    net, x, y = BaKerNet.lenet((1, 16, 16), 1).double(), torch.rand(4, 1, 16, 16).double(), torch.randn(4).double()
+    elbo = NetworkELBO(gpytorch.likelihoods.GaussianLikelihood().double(), net, num_data=4)
+    assert_close(*(MonteCarloObjective(elbo, 2, parallel=parallel)(x, y) for parallel in (True, False)))
 
 
 @pytest.mark.parametrize("name", MODULES)

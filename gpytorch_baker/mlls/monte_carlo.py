@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count
+from .._data import row_dim
 from .._host import BatchNorm, VariationalDistribution
 from ..bridge import Bridge, bridges
 
@@ -98,7 +99,8 @@ class MonteCarloObjective(nn.Module):
         x = x.unsqueeze(-1) if x.dim() == 1 else x
         batched = (gpytorch.kernels.Kernel, gpytorch.means.Mean, VariationalDistribution, Bridge)
         modules = [module for module in self.objective.modules() if isinstance(module, batched)]
-        depth = max([x.dim() - 2, *(len(getattr(module, "batch_shape", ())) for module in modules)])
+        input_depth = row_dim(self.objective.model, x)
+        depth = max([input_depth, *(len(getattr(module, "batch_shape", ())) for module in modules)])
 
         def padded(draws: Tensor, num_batch_dims: int) -> Tensor:
             return draws[(slice(None), *[None] * (depth - num_batch_dims))]
@@ -108,7 +110,7 @@ class MonteCarloObjective(nn.Module):
         if isinstance(objective, gpytorch.mlls.ExactMarginalLogLikelihood):
             objective._add_other_terms = functools.partial(_add_terms_to_each_draw, objective.model)
         with gpytorch.settings.debug(False):  # an ExactGP would not know its training inputs
-            return self._evaluate(noise, padded(x.expand(self.num_draws, *x.shape), x.dim() - 2), y, kwargs, objective)
+            return self._evaluate(noise, padded(x.expand(self.num_draws, *x.shape), input_depth), y, kwargs, objective)
 
 
 def _add_terms_to_each_draw(model: gpytorch.Module, values: Tensor, params: tuple[Any, ...]) -> Tensor:

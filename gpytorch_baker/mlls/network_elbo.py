@@ -12,12 +12,12 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 
 from .._checks import check_count, check_tensor
+from .._data import full_precision
 from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
 from .._ledger import Ledger, Penalty
 from ..bridge import bridges
 from ..draws import RandomModule
 from ..likelihoods import softmax_logits
-from ..nn.layers import full_precision
 from ..nn.tempering import default_kl_weight
 
 _MAX_GRADIENTS_PER_STEP = 100
@@ -98,7 +98,7 @@ class NetworkELBO(gpytorch.Module):
         if output.dim() == 0 or output.numel() == 0:
             raise ValueError(f"The network's output needs a row for each point, but has shape {tuple(output.shape)}.")
         f = output.to(torch.promote_types(output.dtype, torch.float32))
-        with full_precision(f):
+        with full_precision():
             fit = _log_prob(self.likelihood, f.unsqueeze(-1) if f.dim() == 1 else f, target, **kwargs).mean(-1)
             kl = sum(bridge.kl_weight * bridge.kl_divergence() for bridge in bridges(self.model))
             added = sum(term.loss() for term in self.added_loss_terms() if not isinstance(term, Ledger))

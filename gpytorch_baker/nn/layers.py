@@ -2,8 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._checks import check_columns, check_count, check_option, check_tensor
+from .._data import full_precision, is_autocast_on
 from .tempering import LayerBridge
 
 Size2d = int | Sequence[int]
@@ -41,7 +41,7 @@ class BaKerLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = checked_input(self, x, self.phase.dtype)
         self._check_shape(x)
-        with full_precision(x):
+        with full_precision():
             pair = self.bridge(self.prior_scale).unbind(self.bridge.pair_dim)
             waves = [self._angles(x, frequencies).cos() for frequencies in pair]
             return self.amplitude * (waves[0] + waves[-1])
@@ -167,23 +167,9 @@ class BaKerConv2d(BaKerLayer):
 
 def checked_input(owner: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
     """Require a finite tensor of ``dtype``. Under autocast, one of lower precision is converted."""
-    if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) and _is_autocast(x):
+    if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) and is_autocast_on():
         x = x.to(dtype)
     return check_tensor(f"The input of {type(owner).__name__}", x, dtype)
-
-
-@contextmanager
-def full_precision(x: Tensor) -> Iterator[None]:
-    """Turn autocast off on the device of ``x``: in bfloat16 an angle of 100 is wrong by up to a quarter radian."""
-    if _is_autocast(x):
-        with torch.autocast(x.device.type, enabled=False):
-            yield
-    else:
-        yield
-
-
-def _is_autocast(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _choose(name: str, value: str | float, **named: float) -> float:

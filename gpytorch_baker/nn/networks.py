@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_columns, check_count
-from .._data import fit_to, location_and_spread
-from .layers import BaKerConv2d, BaKerLinear, checked_input, full_precision
+from .._data import fit_to, full_precision, location_and_spread
+from .layers import BaKerConv2d, BaKerLinear, checked_input
 from .standardize import Standardize
 
 
@@ -89,7 +89,7 @@ class BaKerNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._shaped(checked_input(self, x, self.readout.weight.dtype))
-        with full_precision(x):
+        with full_precision():
             return self.readout(self.layers(self.standardize(x)))
 
 

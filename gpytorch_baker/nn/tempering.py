@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import draws
 from .._checks import check_count
 from ..bridge import Bridge, bridges
-from ..copulas import GaussianCopula
-from ._gaussian import GaussianKL, gaussian_draw
 
 KL_BUDGET = 3.0
 COLLAPSED_SHARE = 0.1
@@ -32,24 +30,6 @@ class LayerBridge(Bridge):
         super().__setattr__(name, value)
         if name == "kl_weight":
             self.has_default_weight = False
-
-    def _gaussian_parameters(self) -> tuple[Tensor, Tensor, Tensor] | None:
-        if self.family is not GaussianCopula or self.loc is None or self.raw_scale is None or self.raw_copula is None:
-            return None
-        return self.loc, self.raw_scale, self.raw_copula
-
-    def _transform(self, noise: Tensor) -> Tensor:
-        parameters = self._gaussian_parameters()
-        return super()._transform(noise) if parameters is None else gaussian_draw(*parameters, noise, self.pair_dim)
-
-    def kl_divergence(self) -> Tensor:
-        parameters = self._gaussian_parameters()
-        if parameters is None:
-            return super().kl_divergence()
-        kl = GaussianKL.apply(*parameters, self.pair_dim)
-        if kl.requires_grad:
-            kl.register_hook(self._on_kl_gradient)
-        return kl
 
     def signal_share(self) -> float:
         r"""The largest :math:`\|\mu\|^2 / (\|\mu\|^2 + \|s\|^2)` of any unit: 1 for a point, and 0 at the prior."""
