@@ -33,7 +33,7 @@ class Sums(NamedTuple):
     projection: Tensor
     square: Tensor
     log_noise: Tensor
-    count: Tensor
+    num_rows: Tensor
 
     def plus(self, other: "Sums") -> "Sums":
         return Sums(*(a + b for a, b in zip(self, other, strict=True)))
@@ -90,7 +90,7 @@ class Solution:
             return self.inverse is not None
         diagonal = self.precision.diagonal(dim1=-1, dim2=-2)
         inflation = diagonal * self.inverse.diagonal(dim1=-1, dim2=-2)
-        cancellation = (self.sums.square + (diagonal * self.alpha.squeeze(-1).square()).sum(-1)) / self.sums.count
+        cancellation = (self.sums.square + (diagonal * self.alpha.squeeze(-1).square()).sum(-1)) / self.sums.num_rows
         return bool((inflation.amax() < MAX_AMPLIFICATION) & (cancellation.amax() < MAX_AMPLIFICATION))
 
     def gradients(

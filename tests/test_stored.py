@@ -17,7 +17,19 @@ from gpytorch_baker.kernels import BaKerKernel
 from .cases import CASES
 
 STORED = Path(__file__).parent / "stored"
-NAMES = ["exact, scaled", "svgp, stationary", "dklbn, baker head"]
+NAMES = [
+    "exact, scaled",
+    "svgp, stationary",
+    "exact, deep",
+    "exact, expected",
+    "exact, warped",
+    "weight space",
+    "dklbn, baker head",
+    "dklbn, input space",
+    "dklbn, spectral conv",
+    "net, convolutional",
+    "streaming",
+]
 X = torch.linspace(-1, 1, 8).view(4, 2)
 
 

@@ -32,7 +32,7 @@ class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
 
     def forward(self) -> Tensor:  # type: ignore[override]
         solution = self.model.solve()
-        count = solution.sums.count
+        count = solution.sums.num_rows
         value = -0.5 * (solution.inv_quad + solution.logdet + count * math.log(2 * math.pi))
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         if torch.is_grad_enabled() and parameters:

@@ -13,6 +13,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 
 from .._checks import check_tensor
+from .._data import full_precision
 from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
 from ..likelihoods import softmax_logits
 from .posteriors import Moments
@@ -116,6 +117,7 @@ class Softmax(Classes):
     def _by_row(self) -> Moments:
         return self.latent
 
+    @full_precision()
     def _integrate(self) -> Tensor:
         mean, variance, covariance = self._by_row()
         engine = torch.quasirandom.SobolEngine(mean.size(-1), scramble=True, seed=0)
