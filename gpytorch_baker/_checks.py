@@ -1,5 +1,6 @@
 """Checks of user input. Each message names the cause and the fix."""
 
+import math
 import numbers
 import warnings
 from collections.abc import Collection
@@ -17,6 +18,12 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
     return int(value)
+
+
+def check_kl_weight(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"kl_weight must be a finite number of at least 0 (1 is the ELBO), but got {value!r}.")
+    return float(value)
 
 
 def check_option(name: str, value: Any, options: Collection[str]) -> str:

@@ -1,7 +1,6 @@
 """The prior-posterior bridge of BaKer-Nets: a variational distribution over pairs of frequencies."""
 
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _gaussian_pair, draws, settings
-from ._checks import check_option
+from ._checks import check_kl_weight, check_option
 from ._ledger import Ledger, Penalty
 from .copulas import FAMILIES, Copula, GaussianCopula, IndependenceCopula
 from .spectra import radial_scales, spectrum_pair
@@ -153,9 +152,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     @kl_weight.setter
     def kl_weight(self, value: float) -> None:
-        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-            raise ValueError(f"kl_weight must be a finite number of at least 0 (1 is the ELBO), but got {value!r}.")
-        self._kl_weight = float(value)
+        self._kl_weight = check_kl_weight(value)
 
     @property
     def is_random(self) -> bool:
@@ -354,33 +351,6 @@ class Bridge(draws.RandomModule, gpytorch.Module):
 
     def extra_repr(self) -> str:
         return f"{tuple(self.shape)}, {self._options()}, kl_weight={self.kl_weight}"
-
-
-class NormalBridge(Bridge):
-    """A bridge that is integrated in closed form rather than drawn from, which needs jointly Normal pairs."""
-
-    def __init__(self, shape: Sequence[int], **options: Any) -> None:
-        super().__init__(shape, **options)
-        if self.family not in (GaussianCopula, IndependenceCopula) or self.gradient != "pathwise":
-            raise ValueError(
-                "The closed form needs copula='gaussian' or 'independence', and has no use for gradient='score'. "
-                "BaKerKernel takes every option."
-            )
-
-    @property
-    def is_random(self) -> bool:
-        return False
-
-    def moments(self, prior_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The means and standard deviations, shaped as a draw, and the correlations, ``batch_shape x shape``."""
-        mean = self._scaled(self.noise if self.loc is None else self.loc, prior_scale)
-        if self.training and mean.requires_grad:
-            mean.register_hook(self._on_gradient)
-        copula = self.copula
-        rho = (
-            copula.rho if isinstance(copula, GaussianCopula) else self.noise.select(self.pair_dim, 0) + self.stationary
-        )
-        return mean, self._scaled(self.scale, prior_scale), rho
 
 
 def _refuse_unscored_gradient(_: Tensor) -> None:

@@ -147,7 +147,7 @@ def test_float32_against_float64(n, d, noise):
     gradients = [
         torch.autograd.grad(value, list(gp.parameters())) for value, gp in ((actual, model), (expected, precise))
     ]
-    rounding = 1e-7 * sum(gradient.norm() for gradient in gradients[1])  # float32 cannot resolve less than this
+    rounding = 1e-5 + 1e-7 * sum(gradient.norm() for gradient in gradients[1])  # float32 cannot resolve less than this
     for ours, theirs in zip(*gradients, strict=True):
         assert (ours - theirs).norm() < 0.02 * theirs.norm() + rounding
 

@@ -1,11 +1,40 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..bridge import NormalBridge
+from ..bridge import Bridge
+from ..copulas import GaussianCopula, IndependenceCopula
 from .feature_kernel import is_same_input
 from .spectral_kernel import SpectralKernel
+
+
+class NormalBridge(Bridge):
+    """A bridge that is integrated in closed form rather than drawn from, which needs jointly Normal pairs."""
+
+    def __init__(self, shape: Sequence[int], **options: Any) -> None:
+        super().__init__(shape, **options)
+        if self.family not in (GaussianCopula, IndependenceCopula) or self.gradient != "pathwise":
+            raise ValueError(
+                "The closed form needs copula='gaussian' or 'independence', and has no use for gradient='score'. "
+                "BaKerKernel takes every option."
+            )
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def moments(self, prior_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The means and standard deviations, shaped as a draw, and the correlations, ``batch_shape x shape``."""
+        mean = self._scaled(self.noise if self.loc is None else self.loc, prior_scale)
+        if self.training and mean.requires_grad:
+            mean.register_hook(self._on_gradient)
+        copula = self.copula
+        rho = (
+            copula.rho if isinstance(copula, GaussianCopula) else self.noise.select(self.pair_dim, 0) + self.stationary
+        )
+        return mean, self._scaled(self.scale, prior_scale), rho
 
 
 class ExpectedBaKerKernel(SpectralKernel):

@@ -1,7 +1,5 @@
 """The objective of BaKer-Nets."""
 
-import math
-import numbers
 from typing import Any
 
 import gpytorch
@@ -11,7 +9,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 
-from .._checks import check_count, check_tensor
+from .._checks import check_count, check_kl_weight, check_tensor
 from .._data import full_precision
 from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
 from .._ledger import Ledger, Penalty
@@ -78,9 +76,7 @@ class NetworkELBO(gpytorch.Module):
 
     @kl_weight.setter
     def kl_weight(self, value: float) -> None:
-        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-            raise ValueError(f"kl_weight must be a finite number of at least 0 (1 is the ELBO), but got {value!r}.")
-        self._kl_weight = float(value)
+        self._kl_weight = check_kl_weight(value)
 
     @property
     def kl_factor(self) -> float:
