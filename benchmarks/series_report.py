@@ -48,7 +48,7 @@ def summary() -> str:
     lines = []
     for task in series.FUNCTIONS:
         best = min(scores(task, rival).mean() for rival in ("RBF", "Matern"))
-        closed = {name: round((best - scores(task, name).mean()) / (best - NOISE_FLOOR), 2) for name in OURS}
+        closed = {name: round(float((best - scores(task, name).mean()) / (best - NOISE_FLOOR)), 2) for name in OURS}
         lines.append(f"{task}: share of the gap to the noise floor that is closed: {closed}")
     for base in ("RBF", "Matern"):
         excess = {task: (scores(task, f"Warped {base}") - scores(task, base)) for task in series.TASKS}

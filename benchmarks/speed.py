@@ -98,11 +98,11 @@ def step(objective: Callable[[], Tensor], module: nn.Module, lr: float = 1e-4) -
     return work
 
 
-def stock_step(device: str, n: int, name: str, num_draws: int | None = None) -> Work:
+def stock_step(device: str, n: int, name: str, num_draws: int | None = None, low_memory: bool = False) -> Work:
     x, y = rows(n, device)
     model = ExactGP(x, y, kernel(name)).to(device)
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    several = MonteCarloObjective(mll, num_draws or 1)
+    several = MonteCarloObjective(mll, num_draws or 1, low_memory=low_memory)
     return step((lambda: several(x, y)) if num_draws else (lambda: mll(model(x), y)), model)
 
 
@@ -160,7 +160,7 @@ def drop_in(device: str) -> dict[str, Any]:
         f"exact, n = {n}": race(device, turns, rff=stock_step(device, n, "rff"), baker=stock_step(device, n, "baker"))
         for n, turns in ((1000, 30), (20_000, 5))
     }
-    return results | {"SVGP, batch 1024": race(device, 30, rff=variational("rff"), baker=variational("baker"))}
+    return results | {"SVGP, batch 1024": race(device, 100, rff=variational("rff"), baker=variational("baker"))}
 
 
 @torch.no_grad()
@@ -201,7 +201,7 @@ def batch_norm(device: str) -> dict[str, Any]:
 
     return {
         f"{len(x)} images": race(device, turns, loop=lambda x=x: loop(x), ours=lambda x=x: frozen.predict(x).variance)
-        for x, turns in ((images, 3), (images[:1], 7))
+        for x, turns in ((images, 5), (images[:1], 7))
     }
 
 
@@ -228,6 +228,8 @@ def draws(device: str) -> dict[str, Any]:
     return {
         "training, seconds": race(device, 3, **{str(k): stock_step(device, 2000, "baker", k) for k in counts}),
         "training, megabytes": {str(k): added_megabytes(device, stock_step, 2000, "baker", k) for k in (1, 64)},
+        "low_memory, seconds": race(device, 3, **{str(k): stock_step(device, 2000, "baker", k, True) for k in counts}),
+        "low_memory, megabytes": {str(k): added_megabytes(device, stock_step, 2000, "baker", k, True) for k in (1, 64)},
         "prediction, seconds": race(device, 3, **{str(k): frozen_prediction(device, k) for k in counts}),
         "prediction, megabytes": {str(k): added_megabytes(device, frozen_prediction, k) for k in (1, 64)},
     }

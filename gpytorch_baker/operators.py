@@ -8,6 +8,7 @@ from gpytorch.kernels import AdditiveKernel, Kernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator, to_dense, to_linear_operator
 from linear_operator.operators import (
+    AddedDiagLinearOperator,
     DiagLinearOperator,
     LowRankRootAddedDiagLinearOperator,
     LowRankRootLinearOperator,
@@ -226,6 +227,11 @@ def identity_plus_cholesky(gram: Tensor) -> Tensor:
 
 def dense_float64(covariance: LinearOperator) -> Tensor:
     """``covariance`` as a float64 matrix. Features are multiplied in float64, so the result stays positive definite."""
-    covariance = covariance.evaluate_kernel()
-    is_factored = isinstance(covariance, (FeatureOperator, WoodburyOperator))
-    return (covariance.double() if is_factored else covariance).to_dense().double()
+    if isinstance(covariance, AddedDiagLinearOperator):
+        return functools.reduce(torch.add, map(dense_float64, covariance.linear_ops))
+    covariance = covariance.evaluate_kernel() if isinstance(covariance, LazyEvaluatedKernelTensor) else covariance
+    features = features_of(covariance)
+    if features is None:
+        return covariance.to_dense().double()
+    features = features.double()
+    return features @ features.mT

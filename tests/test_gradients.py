@@ -26,7 +26,7 @@ def test_k_draws_in_turn_in_parallel_and_by_hand(name):
     case = kernels.CASES[name]().fit()
     case.both.double()
     x, y, parameters = case.x.double(), case.y.double(), list(case.both.parameters())
-    results = [MonteCarloObjective(case.mll, 3, parallel=parallel)(x, y) for parallel in (False, True)]
+    results = [MonteCarloObjective(case.mll, 3, **way)(x, y) for way in ({}, {"parallel": True}, {"low_memory": True})]
     noise = {bridge: bridge.draw_set(3) for bridge in bridges(case.model) if bridge.is_random}
     by_hand = 0
     for k in range(3):

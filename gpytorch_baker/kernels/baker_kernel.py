@@ -39,4 +39,9 @@ class BaKerKernel(FeatureKernel, SpectralKernel):
     def _features(self, x: Tensor) -> Tensor:
         location, scale = self._prior()
         weights = (0.5 * self.raw_amplitudes.log_softmax(-1)).exp()
-        return fourier_features(x, location + self.bridge(scale)) * weights.tile(2).unsqueeze(-2)
+        return fourier_features(x, location + self.bridge(scale), weights.unsqueeze(-2))
+
+    def _variances(self, x: Tensor) -> Tensor:
+        frequencies = self.bridge(self._prior()[1])
+        beats = (x @ (frequencies[..., 0, :, :] - frequencies[..., -1, :, :]).mT).cos()
+        return (1 + beats @ self.amplitudes.unsqueeze(-1)).squeeze(-1).clamp_min(0) / 2

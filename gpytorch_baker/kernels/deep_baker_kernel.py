@@ -1,4 +1,3 @@
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,5 +42,5 @@ class DeepBaKerKernel(FeatureKernel):
         if len(self.widths) > 1:
             scales += self.log_hidden_scales.exp()[..., None, None, None].unbind(-4)
         for bridge, scale, width in zip(self.bridges, scales, self.widths, strict=True):
-            x = fourier_features(x, bridge(scale)) / math.sqrt(width)
+            x = fourier_features(x, bridge(scale), width**-0.5)
         return x

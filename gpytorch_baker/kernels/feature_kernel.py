@@ -23,6 +23,10 @@ class FeatureKernel(BridgedKernel):
         """The features of centred inputs."""
         raise NotImplementedError
 
+    def _variances(self, x: Tensor) -> Tensor:
+        """:math:`k(x, x)` for centred inputs."""
+        return self._features(x).square().sum(-1)
+
     def features(self, x: Tensor) -> Tensor:
         """The features of the current draw, ``... x n x F``: ``features @ features.mT`` equals ``kernel(x)``."""
         with full_precision():
@@ -31,6 +35,8 @@ class FeatureKernel(BridgedKernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | FeatureOperator:
         inputs = [self._centered(x) for x in ((x1,) if is_same_input(x1, x2) else (x1, x2))]
         with full_precision():
+            if diag and len(inputs) == 1:
+                return self._variances(inputs[0])
             covariance = FeatureOperator(*map(self._features, inputs))
         if diag:
             return covariance.diagonal()
@@ -51,15 +57,17 @@ class FeatureKernel(BridgedKernel):
         return FeaturePredictionStrategy(*args, **kwargs)
 
 
-def fourier_features(x: Tensor, frequencies: Tensor) -> Tensor:
-    r""":math:`[\cos \omega x + \cos \omega' x, \sin \omega x + \sin \omega' x] / 2`, as ``... x n x 2M``.
+def fourier_features(x: Tensor, frequencies: Tensor, weights: Tensor | float) -> Tensor:
+    r""":math:`[\cos \omega x + \cos \omega' x, \sin \omega x + \sin \omega' x] / 2` times ``weights``: ``... x n x 2M``.
 
     :param frequencies: ``... x 2 x M x d``, or ``... x 1 x M x d`` if the two are tied.
+    :param weights: A number, or ``... x 1 x M``.
     """
-    first, *second = (x @ member.mT for member in frequencies.unbind(-3))
-    if not second:
-        return torch.cat([first.cos(), first.sin()], -1)
-    return torch.cat([first.cos() + second[0].cos(), first.sin() + second[0].sin()], -1) / 2
+    first, *second = frequencies.unbind(-3)
+    if second:  # the sum of two waves is one wave under an envelope, which saves a quarter of the trigonometry
+        weights = weights * (x @ ((first - second[0]) / 2).mT).cos()
+    angles = x @ frequencies.mean(-3).mT
+    return torch.cat([weights * angles.cos(), weights * angles.sin()], -1)
 
 
 def is_same_input(x1: Tensor, x2: Tensor) -> bool:

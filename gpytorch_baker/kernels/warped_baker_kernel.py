@@ -1,4 +1,3 @@
-import math
 from typing import Any
 
 import torch
@@ -71,8 +70,8 @@ class WarpedBaKerKernel(BridgedKernel):
         centered = self._centered(x)
         x = x if x.size(-1) == self.num_dims else self._active(x)
         with full_precision():
-            features = fourier_features(centered, self.bridge(self.lengthscale.reciprocal().unsqueeze(-3)))
-            return x + features @ self.displacement / math.sqrt(self.num_pairs)
+            frequencies = self.bridge(self.lengthscale.reciprocal().unsqueeze(-3))
+            return x + fourier_features(centered, frequencies, self.num_pairs**-0.5) @ self.displacement
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
         first = self._warp(x1)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._checks import check_count
 from .._data import row_dim
+from .._gradients import GradientSum
 from .._host import BatchNorm, VariationalDistribution
 from ..bridge import Bridge, bridges
 
@@ -28,6 +29,8 @@ class MonteCarloObjective(nn.Module):
     :param num_draws: :math:`K`. The same set is used until an optimizer steps.
     :param parallel: Evaluate the draws as one batch, rather than one after another. The result is the same. The model
         must accept a leading batch dimension on its inputs.
+    :param low_memory: Differentiate each draw at once and drop its graph, so that memory does not grow with :math:`K`.
+        For a scalar objective and draws in turn; there are then no second derivatives.
     :param control_variates: If False, :math:`b_k = 0`.
 
     >>> from gpytorch_baker.kernels import BaKerKernel
@@ -42,29 +45,48 @@ class MonteCarloObjective(nn.Module):
     """
 
     def __init__(
-        self, objective: nn.Module, num_draws: int = 4, *, parallel: bool = False, control_variates: bool = True
+        self,
+        objective: nn.Module,
+        num_draws: int = 4,
+        *,
+        parallel: bool = False,
+        low_memory: bool = False,
+        control_variates: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(getattr(objective, "model", None), nn.Module):
             raise TypeError(f"objective must have a model, as GPyTorch's do, but got {type(objective).__name__}.")
         if parallel and any(isinstance(module, BatchNorm) for module in objective.modules()):
             raise ValueError("Batch norm would mix the statistics of parallel draws. Use parallel=False.")
+        if parallel and low_memory:
+            raise ValueError("low_memory=True is for draws in turn. Use parallel=False.")
         self.objective: Any = objective
         self.num_draws = check_count("num_draws", num_draws)
         self.parallel = parallel
+        self.low_memory = low_memory
         self.control_variates = control_variates
 
     def forward(self, x: Tensor, y: Tensor, **kwargs: Any) -> Tensor:
         """The mean of ``objective(model(x), y, **kwargs)`` over the draws."""
         noise = {bridge: bridge.draw_set(self.num_draws) for bridge in bridges(self.objective) if bridge.is_random}
         scores = [bridge.log_prob_of(draws) for bridge, draws in noise.items() if bridge.gradient == "score"]
+        gradients = GradientSum()
+
+        def settle(value: Tensor) -> Tensor:
+            if not self.low_memory:
+                return value
+            if value.dim():
+                raise ValueError("low_memory=True needs a scalar objective, and this is a batch. Leave it out.")
+            gradients.add([value], [torch.full_like(value, 1 / self.num_draws)])
+            return value.detach()
+
         if self.parallel:
             values = self._in_parallel(noise, x, y, kwargs)
         else:
             each = ({bridge: draws[k] for bridge, draws in noise.items()} for k in range(self.num_draws))
-            values = torch.stack([self._evaluate(draw, x, y, kwargs) for draw in each])
+            values = torch.stack([settle(self._evaluate(draw, x, y, kwargs)) for draw in each])
         if not scores:
-            return values.mean(0)
+            return gradients.attach(values.mean(0))
 
         signal = values.detach()
         if self.control_variates and self.num_draws > 1:
@@ -78,7 +100,7 @@ class MonteCarloObjective(nn.Module):
             if score.shape != values.shape:  # every member of this bridge may reach every value
                 score = score.reshape(self.num_draws, -1).sum(-1).view(-1, *[1] * (values.dim() - 1))
             values = values + signal * (score - score.detach())
-        return values.mean(0)
+        return gradients.attach(values.mean(0))
 
     def _evaluate(
         self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any], objective: Any = None

@@ -5,6 +5,7 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
+from .._gradients import GradientSum
 from ..distributed import add_across_ranks
 from ..models.low_rank_gp import LowRankGP
 from ..normal_equations import Solution
@@ -34,34 +35,25 @@ class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
         solution = self.model.solve()
         count = solution.sums.num_rows
         value = -0.5 * (solution.inv_quad + solution.logdet + count * math.log(2 * math.pi))
-        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        if torch.is_grad_enabled() and parameters:
-            for parameter, gradient in zip(parameters, self._gradients(solution, parameters), strict=True):
-                value = value + ((parameter - parameter.detach()) * gradient).sum()
+        if torch.is_grad_enabled():
+            value = self._gradients(solution).attach(value)
         return (self._add_other_terms(value, ()) / count).to(self.model.covar_module.dtype)
 
-    def _gradients(self, solution: Solution, parameters: list[Tensor]) -> list[Tensor]:
-        half = solution.logdet.new_tensor(-0.5)
-        totals = [torch.zeros_like(parameter, dtype=torch.float64) for parameter in parameters]
+    def _gradients(self, solution: Solution) -> GradientSum:
+        gradients, half = GradientSum(), solution.logdet.new_tensor(-0.5)
         square = torch.zeros_like(half)
         for chunk in self.model.chunks():
             terms = self.model.terms(chunk)
             features, residual, noise = (term.detach() for term in terms)
             square += (residual.double().square() / noise).sum()
-            upstream = solution.gradients(features, residual, noise, half, half)
-            live = [(term, grad) for term, grad in zip(terms, upstream, strict=True) if term.requires_grad]
-            if live:
-                outputs, grads = zip(*live, strict=True)
-                for total, part in zip(
-                    totals, torch.autograd.grad(outputs, parameters, grads, allow_unused=True), strict=True
-                ):
-                    if part is not None:
-                        total += part
+            gradients.add(terms, solution.gradients(features, residual, noise, half, half))
         if self.model.distributed:
-            square, *totals = add_across_ranks([square, *totals])
+            shared = [parameter for parameter in self.model.parameters() if parameter in gradients.totals]
+            square, *totals = add_across_ranks([square, *(gradients.totals[parameter] for parameter in shared)])
+            gradients.totals.update(zip(shared, totals, strict=True))
         if not square.is_meta and not torch.isclose(square, solution.sums.square, rtol=1e-5):
             raise RuntimeError(
                 "The second pass saw other rows or another mean than the first. A DataLoader must give the same rows "
                 "in each epoch (no drop_last, no random transforms), and the mean must have no dropout."
             )
-        return totals
+        return gradients

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._host import has_forward_hooks
 from .standardize import Standardize
 
-CHUNK_SIZE = 2**21  # a bound on the entries of a chunk's activations, so that they stay in the CPU's cache
+CHUNK_SIZE = 2**24  # a bound on the entries of a chunk's activations, so that they stay in the CPU's cache
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 INCREASING = (nn.ReLU, nn.ReLU6, nn.Tanh, nn.Sigmoid, nn.Identity)
 ROW_WISE = (  # in eval mode; subclasses may do anything, so they do not count
