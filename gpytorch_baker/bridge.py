@@ -378,7 +378,7 @@ def _ignore_sample(bridge: Bridge, value: Any) -> None:
 
 def bridges(*modules: nn.Module) -> list[Bridge]:
     """The distinct bridges in ``modules``."""
-    return [module for module in nn.ModuleList(modules).modules() if isinstance(module, Bridge)]
+    return list(dict.fromkeys(part for module in modules for part in module.modules() if isinstance(part, Bridge)))
 
 
 def kl_divergence(model: nn.Module) -> Tensor:

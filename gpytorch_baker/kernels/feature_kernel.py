@@ -58,7 +58,7 @@ class FeatureKernel(BridgedKernel):
 
 
 def fourier_features(x: Tensor, frequencies: Tensor, weights: Tensor | float) -> Tensor:
-    r""":math:`[\cos \omega x + \cos \omega' x, \sin \omega x + \sin \omega' x] / 2` times ``weights``: ``... x n x 2M``.
+    r""":math:`[\cos \omega x + \cos \omega' x, \sin \omega x + \sin \omega' x] / 2`, weighted: ``... x n x 2M``.
 
     :param frequencies: ``... x 2 x M x d``, or ``... x 1 x M x d`` if the two are tied.
     :param weights: A number, or ``... x 1 x M``.
