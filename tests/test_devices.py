@@ -1,6 +1,7 @@
 """Every tensor follows its module's device: ``pytest tests/test_devices.py --device cuda``.
 
-Without the option the ``meta`` device stands in. It holds no values, so only code that reads none can run there.
+Without the option the ``meta`` device stands in. It holds no values, so only code that reads none can run there; the
+other tests then run on the CPU, where they check copies but not placement.
 """
 
 import copy
@@ -29,9 +30,7 @@ def device(request):
 
 @pytest.fixture
 def real_device(device):
-    if device.type == "meta":
-        pytest.skip("needs a device that holds values: pass --device cuda")
-    return device
+    return torch.device("cpu") if device.type == "meta" else device
 
 
 PARTS = {

@@ -1,5 +1,6 @@
 """The posterior of a model under one fixed draw."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from .._checks import check_tensor
 from .._data import is_stock_gp
-from .._host import clear_caches
+from .._host import clear_caches, replicate
 from ..models import LowRankGP
 from ..operators import FeatureOperator, dense_float64, features_of
 from ..weight_space import Weights, condition, noise_of
@@ -99,6 +100,13 @@ class Posterior(nn.Module):
         finally:
             if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
                 clear_caches(self.model)  # they hang on this call's graph
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Posterior":
+        if any(isinstance(module, InducingPointKernel) for module in self.model.modules()):
+            memo[id(self.model)] = replicate(self.model)  # that kernel's own copy is in training mode
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         clear_caches(self.model)
