@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ._checks import check_tensor
+from .draws import new_seed
 
 
 class Chunk(NamedTuple):
@@ -60,7 +61,7 @@ def check_shapes(x: Any, y: Any) -> None:
 def sample_arrays(x: Any, y: Any, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """At most ``size`` random rows of two arrays, reading no others."""
     check_shapes(x, np.asarray(y))
-    generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+    generator = np.random.default_rng(new_seed())
     rows = np.sort(generator.choice(len(x), min(size, len(x)), replace=False))
     return torch.as_tensor(x[rows], device=device), torch.as_tensor(y[rows], device=device)
 

@@ -3,6 +3,8 @@
 from typing import Any
 
 import gpytorch
+from gpytorch.distributions import MultitaskMultivariateNormal
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 from torch.distributions import Categorical
 
@@ -42,3 +44,19 @@ def softmax_logits(likelihood: gpytorch.likelihoods.SoftmaxLikelihood, f: Tensor
         )
     with full_precision():
         return f if likelihood.mixing_weights is None else f @ likelihood.mixing_weights.mT
+
+
+def label_log_probs(log_probs: Tensor, y: Tensor, name: str) -> Tensor:
+    """The entries of ``log_probs`` (``... x n x C``) that the labels ``y`` pick. ``name`` is for the error."""
+    y = y.to(log_probs.device)
+    labels, num_classes = y.long(), log_probs.size(-1)
+    if ((y != labels) | (labels < 0) | (labels >= num_classes)).any():
+        raise ValueError(f"{name} must hold class labels from 0 to {num_classes - 1}. Recode them.")
+    return log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+def task_noise(likelihood: gpytorch.likelihoods.MultitaskGaussianLikelihood, f: Tensor) -> Tensor:
+    """The covariance of the noise within a row, ``... x 1 x T x T``, for latent values ``... x n x T``."""
+    zeros = f.new_zeros(*f.shape[:-2], 1, f.size(-1))
+    marginal = likelihood(MultitaskMultivariateNormal(zeros, DiagLinearOperator(zeros[..., 0, :])))
+    return marginal.covariance_matrix.unsqueeze(-3)

@@ -147,14 +147,8 @@ class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
         features = self._linear_op.root.to_dense()
-        is_likelihood = inv_quad_rhs is not None and inv_quad_rhs.shape == (*self.shape[:-1], 1)
-        if (
-            inv_quad_rhs is not None
-            and is_likelihood
-            and logdet
-            and reduce_inv_quad
-            and features.size(-1) < self.size(-1)
-        ):
+        is_likelihood = logdet and reduce_inv_quad and features.size(-1) < self.size(-1)
+        if is_likelihood and inv_quad_rhs is not None and inv_quad_rhs.shape == (*self.shape[:-1], 1):
             return _LikelihoodTerms.apply(features, inv_quad_rhs.squeeze(-1), self._diag_tensor.diagonal())
         return self.plain_inv_quad_logdet(inv_quad_rhs, logdet, reduce_inv_quad)
 

@@ -5,8 +5,6 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch import likelihoods
-from gpytorch.distributions import MultitaskMultivariateNormal
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 
 from .._checks import check_count, check_kl_weight, check_tensor
@@ -15,7 +13,7 @@ from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
 from .._ledger import Ledger, Penalty
 from ..bridge import bridges
 from ..draws import RandomModule
-from ..likelihoods import softmax_logits
+from ..likelihoods import label_log_probs, softmax_logits, task_noise
 from ..nn.tempering import default_kl_weight
 
 _MAX_GRADIENTS_PER_STEP = 100
@@ -174,9 +172,7 @@ def _log_prob(likelihood: likelihoods.Likelihood, f: Tensor, y: Tensor, **kwargs
     y = check_tensor("target", y, f.dtype) if y.is_floating_point() else y.to(f.dtype)
     if is_multitask:  # its forward would drop the correlations between the tasks' noise, which predict uses
         _check_target(y, f.shape if f.size(-1) > 1 else f.shape[:-1], 2 if f.size(-1) > 1 else 1)
-        zeros = f.new_zeros(*f.shape[:-2], 1, f.size(-1))
-        noise = likelihood(MultitaskMultivariateNormal(zeros, DiagLinearOperator(zeros[..., 0, :]))).covariance_matrix
-        return torch.distributions.MultivariateNormal(f, noise.unsqueeze(-3)).log_prob(
+        return torch.distributions.MultivariateNormal(f, task_noise(likelihood, f)).log_prob(
             y if f.size(-1) > 1 else y.unsqueeze(-1)
         )
 
@@ -198,10 +194,7 @@ def _log_prob(likelihood: likelihoods.Likelihood, f: Tensor, y: Tensor, **kwargs
 
 def _pick(log_probs: Tensor, y: Tensor) -> Tensor:
     _check_target(y, log_probs.shape[:-1], 1)
-    labels = y.long()
-    if ((y != labels) | (labels < 0) | (labels >= log_probs.size(-1))).any():
-        raise ValueError(f"target must hold class labels from 0 to {log_probs.size(-1) - 1}. Recode them.")
-    return log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+    return label_log_probs(log_probs, y, "target")
 
 
 def _check_target(y: Tensor, shape: torch.Size, min_dims: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch import likelihoods
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.distributions import MultivariateNormal
 from linear_operator.operators import DiagLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._checks import check_tensor
 from .._data import full_precision
 from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
-from ..likelihoods import softmax_logits
+from ..likelihoods import label_log_probs, softmax_logits, task_noise
 from .posteriors import Moments
 
 NUM_SOFTMAX_SAMPLES = 512
@@ -87,10 +87,7 @@ class Classes(Observations):
     def log_prob(self, y: Tensor) -> Tensor:
         log_probs = self.log_probs()
         _check_shape(y, log_probs.shape[1:-1], 1)
-        labels, num_classes = y.long().to(log_probs.device), log_probs.size(-1)
-        if ((y.to(labels.device) != labels) | (labels < 0) | (labels >= num_classes)).any():
-            raise ValueError(f"y must hold class labels from 0 to {num_classes - 1}. Recode them.")
-        return log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+        return label_log_probs(log_probs, y, "y")
 
 
 class Probit(Classes):
@@ -256,9 +253,7 @@ def _known_noise(likelihood: nn.Module | None, latent: Moments, noise: Tensor | 
 def _learned_noise(likelihood: GaussianLikelihoodBase, latent: Moments, inputs: list[Tensor] | None) -> Tensor:
     mean = latent.mean[0]
     if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
-        zeros = mean.new_zeros(*mean.shape[:-2], 1, mean.size(-1))
-        marginal = likelihood(MultitaskMultivariateNormal(zeros, DiagLinearOperator(zeros[..., 0, :])))
-        return marginal.covariance_matrix.unsqueeze(-3)
+        return task_noise(likelihood, mean)
     if isinstance(likelihood, likelihoods.GaussianLikelihood):
         return likelihood.noise[..., None, None]
     if inputs is None:
