@@ -1,0 +1,130 @@
+"""The tables and figures of BaKer-Nets."""
+
+from typing import Any
+
+import numpy as np
+
+from ...data import SHAPES
+from .. import metrics, published, tabular
+from ..methods import BATCH_SIZE
+from .page import NOT_RUN, Page, panels, table
+
+
+def losses(page: Page, experiment: str, name: str, **settings: Any) -> list[float] | None:
+    """Scores by split, signed so that lower is better, once every split has finished."""
+    results = page.results(experiment, name=name, **settings)
+    if len(results) < len(page.cells(experiment, name=name, **settings)):
+        return None
+    return [result["score"] * (1 if name in tabular.REGRESSION else -1) for result in results]
+
+
+def compared(page: Page, experiment: str, name: str, option: str, value: str, reference: str) -> str:
+    """A summary, marked if the reference is significantly better or worse. Only finished cells are tested."""
+    text = page.summary(experiment, "score", name=name, **{option: value})
+    own, other = (losses(page, experiment, name, **{option: each}) for each in (value, reference))
+    if own and other and metrics.paired_p_value(own, other) < 0.05:
+        text += " ●" if np.mean(other) < np.mean(own) else " ○"
+    return text
+
+
+def table3(page: Page, sets: tuple[str, ...]) -> str:
+    names = [name for name in sets if page.cells("table3", name=name)]
+    by_set = [[losses(page, "table3", name, method=method) for method in tabular.METHODS] for name in names]
+    finished = [np.mean(row, axis=1) for row in by_set if all(row)]
+    ranks = [f"{rank:.1f}" for rank in metrics.mean_ranks(finished)] if finished else [NOT_RUN] * len(tabular.METHODS)
+    rows = []
+    for method, rank in zip(tabular.METHODS, ranks, strict=True):
+        paper = dict(zip(published.SETS, published.TABLE3.get(method, ()), strict=False))
+        entries = [
+            compared(page, "table3", name, "method", method, "BaKer-Net") + (f" [{paper[name]:.3f}]" if paper else "")
+            for name in names
+        ]
+        rows.append([method, *entries, rank])
+    return table(["Method", *names, f"Mean rank ({len(finished)} of {len(names)} sets)"], rows)
+
+
+def table3_verdict(page: Page) -> str:
+    groups: dict[str, list[str]] = {
+        "reaches the published mean on": [],
+        "falls short of it on": [],
+        "is unfinished on": [],
+    }
+    reached, short, unfinished = groups.values()
+    for name in page.values("table3", "name"):
+        ours = losses(page, "table3", name, method="BaKer-Net")
+        goal = published.TABLE3["BaKer-Net"][published.SETS.index(name)] * (1 if name in tabular.REGRESSION else -1)
+        (unfinished if ours is None else reached if round(np.mean(ours), 3) <= goal else short).append(name)
+    return "BaKer-Net " + "; ".join(f"{words} {', '.join(names)}" for words, names in groups.items() if names) + "."
+
+
+def table3_caps(page: Page) -> str:
+    rows = []
+    for name in page.values("table3", "name"):
+        search, last = page.cells("table3", name=name, method="BaKer-Net")[0].settings["caps"]
+        size = SHAPES[name][0] // 2
+        rows.append([name, size, search, last, f"{last * min(size, BATCH_SIZE) / size:.0f}"])
+    return table(["Set", "Training rows", "Steps of each search run", "Cap in steps", "Cap in epochs"], rows)
+
+
+def ablation(page: Page, experiment: str, option: str, reference: str) -> str:
+    names = page.values(experiment, "name")
+    rows = [
+        [f"`{value}`", *(compared(page, experiment, name, option, value, reference) for name in names)]
+        for value in tabular.VARIANTS[option]
+    ]
+    return table([f"`{option}`", *names], rows)
+
+
+def table4(page: Page) -> str:
+    names = page.values("table4", "name")
+    epochs = [page.cells("table4", name=name)[0].settings["epochs"] for name in names]
+    rows = []
+    for method in page.values("table4", "method"):
+        rows.append([method])
+        for name in names:
+            curves = [result["accuracy"] for result in page.results("table4", name=name, method=method)]
+            ours = f"{curves[0][-1]:.3f} / {max(curves[0]):.3f}" if curves else NOT_RUN
+            last, best = published.TABLE4[method][published.IMAGE_SETS.index(name)]
+            rows[-1].append(f"{ours} [{last:.3f} / {best:.3f}]")
+    return table(["Last / best", *(f"{name}, {cap} epochs" for name, cap in zip(names, epochs, strict=True))], rows)
+
+
+def figure5(page: Page) -> str:
+    names = page.values("table4", "name")
+    figure, axes = panels(len(names))
+    for name, panel in zip(names, axes, strict=True):
+        panel.set(title=name, xlabel="Epoch", ylabel="Test accuracy")
+        for index, method in enumerate(page.values("table4", "method")):
+            for result in page.results("table4", name=name, method=method):
+                panel.plot(range(1, len(result["accuracy"]) + 1), result["accuracy"], f"C{index}", label=method)
+    return page.image(figure, "lenet", "Test accuracy after each epoch")
+
+
+def terms(page: Page) -> str:
+    figure, (left, right) = panels(2)
+    left.set(xlabel="Step", ylabel="KL divergence (nats)", yscale="log")
+    right.set(xlabel="Step", ylabel="Likelihood loss (nats per row)")
+    rows = []
+    for factor in page.values("terms", "kl_factor"):
+        rows.append([f"{factor:g}", NOT_RUN, "", "", ""])
+        for result in page.results("terms", kl_factor=factor):
+            left.plot(result["step"], result["kl"], label=f"{factor:g} x the default weight")
+            right.plot(result["step"], result["loss"])
+            ends = f"{result['kl'][-1]:,.0f}", f"{result['loss'][-1]:.2f}", f"{result['mse']:.3f}"
+            rows[-1][1:] = [f"{result['kl_weight']:.2g}", *ends]
+    header = ["Times the default", "KL weight", "Last KL", "Last likelihood loss", "Test MSE"]
+    return f"{table(header, rows)}\n\n{page.image(figure, 'terms', 'The two terms of the objective during training')}"
+
+
+def parts(page: Page) -> dict[str, str]:
+    return {
+        "table3_accuracy": table3(page, tabular.CLASSIFICATION),
+        "table3_mse": table3(page, tabular.REGRESSION),
+        "table3_verdict": table3_verdict(page),
+        "table3_caps": table3_caps(page),
+        "copulas": ablation(page, "copulas", "copula", "independence"),
+        "posteriors": ablation(page, "posteriors", "posterior", "full"),
+        "table4": table4(page),
+        "figure5": figure5(page),
+        "terms": terms(page),
+    }
