@@ -9,6 +9,7 @@ read earlier still, and marks it paid.
 from collections.abc import Sequence
 from typing import Any
 
+import gpytorch
 import torch
 from gpytorch.mlls import AddedLossTerm
 from gpytorch.priors import Prior
@@ -49,3 +50,11 @@ class Penalty(Prior):
 
     def __repr__(self) -> str:
         return "Penalty()"
+
+
+def log_prior(owner: gpytorch.Module) -> Tensor | float:
+    """The log density of the hyperparameters in ``owner``, without the bridges' KL."""
+    # GPyTorch lists a prior once for each path to its module.
+    priors = {(module, name.rpartition(".")[2]): (p, read) for name, module, p, read, _ in owner.named_priors()}
+    terms = (p.log_prob(read(module)) for (module, _), (p, read) in priors.items() if not isinstance(p, Penalty))
+    return sum(term.sum() for term in terms)

@@ -102,7 +102,7 @@ class RandomModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         state = state_dict.get(prefix + "_extra_state")
         if state is not None:
-            _check_format(int(state[0]))
+            check_format(int(state[0]))
             if state[1] != self.get_extra_state()[1]:
                 raise RuntimeError(
                     f"The state of '{prefix[:-1] or type(self).__name__}' was saved with other options than this "
@@ -111,11 +111,11 @@ class RandomModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _check_format(state["_format"])
+        check_format(state["_format"])
         super().__setstate__(state)
 
 
-def _check_format(version: int) -> None:
+def check_format(version: int) -> None:
     if version > STATE_FORMAT:
         raise RuntimeError(
             f"This state has format {version}, and this gpytorch_baker reads formats up to {STATE_FORMAT}. Upgrade it."

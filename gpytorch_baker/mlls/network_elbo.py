@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._checks import check_count, check_kl_weight, check_tensor
 from .._data import full_precision
 from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
-from .._ledger import Ledger, Penalty
+from .._ledger import Ledger, log_prior
 from ..bridge import bridges
 from ..draws import RandomModule
 from ..likelihoods import label_log_probs, softmax_logits, task_noise
@@ -96,15 +96,9 @@ class NetworkELBO(gpytorch.Module):
             fit = _log_prob(self.likelihood, f.unsqueeze(-1) if f.dim() == 1 else f, target, **kwargs).mean(-1)
             kl = sum(bridge.kl_weight * bridge.kl_divergence() for bridge in bridges(self.model))
             added = sum(term.loss() for term in self.added_loss_terms() if not isinstance(term, Ledger))
-            value = fit + (self._log_prior() - self.kl_factor * kl) / self.num_data - added
+            value = fit + (log_prior(self) - self.kl_factor * kl) / self.num_data - added
         self.warmup.watch(value)
         return value
-
-    def _log_prior(self) -> Tensor | float:
-        # GPyTorch lists a prior once for each path to its module.
-        priors = {(module, name.rpartition(".")[2]): (p, read) for name, module, p, read, _ in self.named_priors()}
-        terms = (p.log_prob(read(module)) for (module, _), (p, read) in priors.items() if not isinstance(p, Penalty))
-        return sum(term.sum() for term in terms)
 
 
 class Warmup(RandomModule):

@@ -199,7 +199,7 @@ def freeze(
             likelihood = model.likelihood
         if not random_modules(model):
             return Frozen([posterior_of(model)] * num_draws, likelihood)
-        replicas = (_under_draw(model, index, generator) for index in range(num_draws))
+        replicas = (under_draw(model, index, generator) for index in range(num_draws))
         if not _has_two_stages(model):
             return Frozen(map(posterior_of, replicas), likelihood)
         if type(model) is DKLBN and model.inducing_space == "feature" and len(random_modules(model)) == 1:
@@ -216,7 +216,8 @@ def _has_two_stages(model: Any) -> bool:
     return not has_forward_hooks(model.extractor) and random_modules(model.extractor) == [model.extractor]
 
 
-def _under_draw(model: nn.Module, index: int, generator: torch.Generator) -> nn.Module:
+def under_draw(model: nn.Module, index: int, generator: torch.Generator) -> nn.Module:
+    """A copy of ``model`` under its next draw, sharing its tensors."""
     replica = replicate(model, share_tensors=True)
     for module in random_modules(replica):
         module.redraw(new_seed(generator), index)

@@ -100,6 +100,13 @@ class Probit(Classes):
         return one, zero * one
 
 
+class OneAgainstRest(Classes):
+    """A probit GP for each class, whose probabilities are scaled to sum to 1."""
+
+    def _integrate(self) -> Tensor:
+        return torch.special.log_ndtr(self.latent.mean / (1 + self.latent.variance).sqrt()).log_softmax(-1)
+
+
 class Softmax(Classes):
     """Integrates with one set of quasi-random points for all rows, so that a row does not depend on the others."""
 
@@ -117,6 +124,8 @@ class Softmax(Classes):
     @full_precision()
     def _integrate(self) -> Tensor:
         mean, variance, covariance = self._by_row()
+        if not variance.any():  # a plain network
+            return self._logits(mean).log_softmax(-1)
         engine = torch.quasirandom.SobolEngine(mean.size(-1), scramble=True, seed=0)
         half = torch.special.ndtri(engine.draw(NUM_SOFTMAX_SAMPLES // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
         points = torch.cat([half, -half]).to(mean)
