@@ -16,6 +16,7 @@ from ._checks import check_columns, check_tensor, dtype_of
 from ._host import VariationalStrategyBase
 
 Inputs = Tensor | Sequence[Tensor]
+HALF = (torch.float16, torch.bfloat16)
 
 _suspended = threading.local()  # `autocast`: the device types and dtypes that `full_precision` has switched off
 
@@ -44,6 +45,14 @@ def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
         if part.is_floating_point():  # integers may be indices
             check_tensor(name, part, dtype_of(model))
     return inputs
+
+
+def checked_input(owner: nn.Module, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Require a finite tensor of ``dtype``. Under autocast, a mismatch with half precision on one side is converted."""
+    is_float = isinstance(x, Tensor) and x.is_floating_point()
+    if is_float and dtype is not None and (x.dtype in HALF or dtype in HALF) and is_autocast_on():
+        x = x.to(dtype)
+    return check_tensor(f"The input of {type(owner).__name__}", x, dtype)
 
 
 def row_dim(model: nn.Module, x: Tensor) -> int:

@@ -1,31 +1,60 @@
-"""What this package needs to know of the private parts of torch and GPyTorch."""
+"""What this package needs to know of the private parts of torch, GPyTorch and linear_operator.
+
+No other module reads or imports their private names, except to override one of the ``HOOKS``.
+"""
 
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import gpytorch
-from gpytorch.distributions import MultivariateNormal
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import _GaussianLikelihoodBase as GaussianLikelihoodBase
 from gpytorch.likelihoods import _OneDimensionalLikelihood as OneDimensionalLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.settings import _feature_flag as FeatureFlag
 from gpytorch.variational import _VariationalDistribution as VariationalDistribution
 from gpytorch.variational import _VariationalStrategy as VariationalStrategyBase
+from linear_operator import LinearOperator
+from linear_operator.operators import AddedDiagLinearOperator
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX as EXTRA_STATE
 
 __all__ = [
+    "EXTRA_STATE",
     "BatchNorm",
     "FeatureFlag",
     "GaussianLikelihoodBase",
     "OneDimensionalLikelihood",
     "VariationalDistribution",
     "VariationalStrategyBase",
-    "clear_caches",
-    "has_forward_hooks",
-    "is_same_view",
-    "replicate",
-    "reset_variational_distribution",
 ]
+
+# The private members that our subclasses override, by the class that reads them.
+HOOKS = {
+    "torch.nn.Module": ("_apply", "_load_from_state_dict", "_save_to_state_dict"),
+    "gpytorch.Module": ("_clear_cache",),
+    "gpytorch.models.exact_prediction_strategies.DefaultPredictionStrategy": ("_memoize_cache",),
+    "gpytorch.settings._feature_flag": ("_default",),
+    "gpytorch.variational.UnwhitenedVariationalStrategy": ("_cholesky_factor",),
+    "gpytorch.variational.VariationalStrategy": ("_cholesky_factor",),
+    "linear_operator.LinearOperator": (
+        "_cholesky",
+        "_diagonal",
+        "_expand_batch",
+        "_get_indices",
+        "_getitem",
+        "_matmul",
+        "_mul_matrix",
+        "_size",
+        "_solve",
+        "_transpose_nonbatch",
+    ),
+}
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -47,6 +76,50 @@ def reset_variational_distribution(strategy: VariationalStrategyBase, start: Mul
     start = strategy.prior_distribution if start is None else start
     strategy._variational_distribution.initialize_variational_distribution(start)
     strategy.variational_params_initialized.fill_(1)
+
+
+def variational_module(strategy: VariationalStrategyBase) -> VariationalDistribution:
+    """The module that holds the parameters of q(u)."""
+    return strategy._variational_distribution
+
+
+def set_variational_module(strategy: VariationalStrategyBase, module: VariationalDistribution) -> None:
+    strategy._variational_distribution = module
+
+
+def add_other_terms(objective: ExactMarginalLogLikelihood, value: Tensor) -> Tensor:
+    """``value`` plus the model's added loss terms and log priors."""
+    return objective._add_other_terms(value, ())
+
+
+def replace_other_terms(objective: ExactMarginalLogLikelihood, add: Callable[[Tensor, Any], Tensor]) -> None:
+    """Make ``objective`` take its added loss terms and log priors from ``add(value, params)``."""
+    objective._add_other_terms = add
+
+
+def own_batch_shape(kernel: Kernel) -> torch.Size:
+    """The batch shape of the kernel's own tensors. Its ``batch_shape`` includes those of its sub-kernels."""
+    return kernel._batch_shape
+
+
+def set_batch_shape(distribution: Distribution, batch_shape: torch.Size) -> None:
+    distribution._batch_shape = batch_shape
+
+
+def validate_sample(distribution: Distribution, value: Tensor) -> None:
+    """Check the shape and the support of ``value``, unless ``validate_args`` is off."""
+    if distribution._validate_args:
+        distribution._validate_sample(value)
+
+
+def is_interleaved(output: MultitaskMultivariateNormal) -> bool:
+    """Whether the covariance is ordered point by point, rather than task by task."""
+    return output._interleaved
+
+
+def summands(operator: AddedDiagLinearOperator) -> tuple[LinearOperator, LinearOperator]:
+    """The two terms of the sum, the diagonal one last."""
+    return operator._linear_op, operator._diag_tensor
 
 
 def is_same_view(a: Tensor, b: Tensor) -> bool:

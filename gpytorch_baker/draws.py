@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import settings
 from ._checks import warn
-from ._host import clear_caches
+from ._host import EXTRA_STATE, clear_caches
 
 STATE_FORMAT = 1
 
@@ -100,7 +100,7 @@ class RandomModule(nn.Module):
         _spent.discard(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        state = state_dict.get(prefix + "_extra_state")
+        state = state_dict.get(prefix + EXTRA_STATE)
         if state is not None:
             check_format(int(state[0]))
             if state[1] != self.get_extra_state()[1]:

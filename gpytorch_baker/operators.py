@@ -19,6 +19,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ._data import full_precision
+from ._host import summands
 from .normal_equations import solve, sums_of
 
 
@@ -62,7 +63,10 @@ class FeatureOperator(LinearOperator):
         return (self.left * self.right).sum(-1)
 
     def _expand_batch(self, batch_shape: torch.Size) -> "FeatureOperator":
-        return FeatureOperator(*(factor.expand(*batch_shape, -1, -1) for factor in self.factors))
+        return FeatureOperator(*self._expanded(batch_shape))
+
+    def _expanded(self, batch_shape: torch.Size) -> list[Tensor]:
+        return [factor.expand(*batch_shape, -1, -1) for factor in self.factors]
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         if not (isinstance(row_index, slice) and isinstance(col_index, slice)):
@@ -101,7 +105,7 @@ class FeatureOperator(LinearOperator):
         if not isinstance(other, FeatureOperator):
             return super().__add__(other)
         batch_shape = torch.broadcast_shapes(self.batch_shape, other.batch_shape)
-        first, second = self._expand_batch(batch_shape), other._expand_batch(batch_shape)
+        first, second = (FeatureOperator(*term._expanded(batch_shape)) for term in (self, other))
         left = torch.cat([first.left, second.left], -1)
         if self.is_symmetric and other.is_symmetric:
             return FeatureOperator(left)
@@ -130,8 +134,9 @@ class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
 
     def _factorize(self) -> tuple[Tensor, Tensor | None, Tensor]:
         r""":math:`D^{-1/2}` as a column, :math:`\Psi` (None if it is not tall), and the Cholesky factor."""
-        weight = self._diag_tensor.diagonal().double().rsqrt().unsqueeze(-1)
-        psi = self._linear_op.root.to_dense() * weight
+        low_rank, noise = summands(self)
+        weight = noise.diagonal().double().rsqrt().unsqueeze(-1)
+        psi = low_rank.root.to_dense() * weight
         if psi.size(-1) < psi.size(-2):
             return weight, psi, identity_plus_cholesky(psi.mT @ psi)
         return weight, None, identity_plus_cholesky(psi @ psi.mT)
@@ -146,10 +151,11 @@ class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
-        features = self._linear_op.root.to_dense()
+        low_rank, noise = summands(self)
+        features = low_rank.root.to_dense()
         is_likelihood = logdet and reduce_inv_quad and features.size(-1) < self.size(-1)
         if is_likelihood and inv_quad_rhs is not None and inv_quad_rhs.shape == (*self.shape[:-1], 1):
-            return _LikelihoodTerms.apply(features, inv_quad_rhs.squeeze(-1), self._diag_tensor.diagonal())
+            return _LikelihoodTerms.apply(features, inv_quad_rhs.squeeze(-1), noise.diagonal())
         return self.plain_inv_quad_logdet(inv_quad_rhs, logdet, reduce_inv_quad)
 
     def plain_inv_quad_logdet(

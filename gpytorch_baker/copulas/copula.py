@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from .._host import set_batch_shape, validate_sample
 from ._numerics import TINY, Table, inside_unit_interval, normal_cdf, normal_rule
 
 _Self = TypeVar("_Self", bound="Copula")
@@ -97,12 +98,12 @@ class Copula(Distribution):
     def expand(self: _Self, batch_shape: Sequence[int], _instance: Any = None) -> _Self:
         """The same copula with a larger batch shape. The parameter is not copied."""
         new = self._map(lambda x: x.expand(batch_shape) if x.shape == self.batch_shape else x)
-        new._batch_shape = new._like.shape
+        set_batch_shape(new, new._like.shape)
         return new
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Differentiable samples, strictly inside the unit square: ``sample_shape x batch_shape x 2``."""
-        shape = self._extended_shape(torch.Size(sample_shape))
+        shape = (*sample_shape, *self.batch_shape, 2)
         first, noise = torch.randn(shape, dtype=self._like.dtype, device=self._like.device).double().unbind(-1)
         scores = torch.stack([first, self._map(_to_float64).couple(first, noise)], -1)
         return inside_unit_interval(normal_cdf(scores).to(self._like.dtype))
@@ -207,8 +208,7 @@ class Copula(Distribution):
 
     def _unbind(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """u and v, checked, moved off the edges of the square, and broadcast with the batch shape."""
-        if self._validate_args:
-            self._validate_sample(value)
+        validate_sample(self, value)
         u, v, _ = torch.broadcast_tensors(*inside_unit_interval(value).unbind(-1), self._like)
         return u, v
 

@@ -8,12 +8,12 @@ from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor, nn
 
-from .._checks import check_columns, check_count, check_tensor, warn_if_unscaled
-from .._data import fit_to, is_autocast_on, location_and_spread, set_constrained
+from .._checks import check_columns, check_count, warn_if_unscaled
+from .._data import checked_input, fit_to, location_and_spread, set_constrained
+from .._host import own_batch_shape
 from .._structure import starting_lengthscale
 from ..bridge import Bridge, KLTerms, bridges
 
-HALF = (torch.float16, torch.bfloat16)
 KERNEL_KEYWORDS = ("ard_num_dims", "batch_shape", "active_dims", "lengthscale_prior", "lengthscale_constraint")
 
 
@@ -87,22 +87,22 @@ class BridgedKernel(Kernel):
 
     def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
         """Set the centre and the lengthscales. :func:`~gpytorch_baker.initialize_from_data` calls this."""
-        self._check(x)
+        x = self._check(x)
         location, spread = location_and_spread(x)
         self.center = fit_to(location, self.center).clone()
         self.initialized = torch.ones_like(self.initialized)
         set_constrained(self, "lengthscale", starting_lengthscale(x, y, spread))
 
-    def _check(self, x: Tensor) -> None:
-        is_autocast = isinstance(x, Tensor) and x.dtype in HALF and is_autocast_on()
-        check_tensor(f"The input of {type(self).__name__}", x, None if is_autocast else self.raw_lengthscale.dtype)
+    def _check(self, x: Tensor) -> Tensor:
+        x = checked_input(self, x, self.raw_lengthscale.dtype)
         check_columns(x, self.num_dims, type(self).__name__)
+        return x
 
     def _centered(self, x: Tensor) -> Tensor:
         # MultitaskKernel does not apply its base kernel's active_dims, and a ScaleKernel forgets them after an error.
         if isinstance(x, Tensor) and (x.dim() == 1 or x.size(-1) > self.num_dims):
             x = self._active(x)
-        self._check(x)
+        x = self._check(x)
         if self.training and torch.is_grad_enabled() and not self._scale_is_checked and not x.is_meta:
             self._scale_is_checked = True
             if not self.initialized.all():
@@ -156,7 +156,7 @@ class BridgedKernel(Kernel):
         for module in kernel.modules():
             if not isinstance(module, (Kernel, Bridge)):
                 continue
-            own_shape = module._batch_shape if isinstance(module, Kernel) else module.batch_shape
+            own_shape = own_batch_shape(module) if isinstance(module, Kernel) else module.batch_shape
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if name != "active_dims":
                     rest = tensor.shape[len(own_shape) :]

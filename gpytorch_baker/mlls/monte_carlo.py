@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._checks import check_count
 from .._data import row_dim
 from .._gradients import GradientSum
-from .._host import BatchNorm, VariationalDistribution
+from .._host import BatchNorm, VariationalDistribution, replace_other_terms
 from ..bridge import Bridge, bridges
 
 
@@ -130,7 +130,7 @@ class MonteCarloObjective(nn.Module):
         noise = {bridge: padded(draws, len(bridge.batch_shape)) for bridge, draws in noise.items()}
         objective = copy.copy(self.objective)
         if isinstance(objective, gpytorch.mlls.ExactMarginalLogLikelihood):
-            objective._add_other_terms = functools.partial(_add_terms_to_each_draw, objective.model)
+            replace_other_terms(objective, functools.partial(_add_terms_to_each_draw, objective.model))
         with gpytorch.settings.debug(False):  # an ExactGP would not know its training inputs
             return self._evaluate(noise, padded(x.expand(self.num_draws, *x.shape), input_depth), y, kwargs, objective)
 

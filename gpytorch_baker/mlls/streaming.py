@@ -6,6 +6,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
 from .._gradients import GradientSum
+from .._host import add_other_terms
 from ..distributed import add_across_ranks
 from ..models.low_rank_gp import LowRankGP
 from ..normal_equations import Solution
@@ -37,7 +38,7 @@ class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
         value = -0.5 * (solution.inv_quad + solution.logdet + count * math.log(2 * math.pi))
         if torch.is_grad_enabled():
             value = self._gradients(solution).attach(value)
-        return (self._add_other_terms(value, ()) / count).to(self.model.covar_module.dtype)
+        return (add_other_terms(self, value) / count).to(self.model.covar_module.dtype)
 
     def _gradients(self, solution: Solution) -> GradientSum:
         gradients, half = GradientSum(), solution.logdet.new_tensor(-0.5)

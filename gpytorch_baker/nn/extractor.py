@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from .._checks import check_count, check_tensor, dtype_of
-from .._data import backbone_precision, fingerprint, is_autocast_on
+from .._checks import check_count, dtype_of
+from .._data import backbone_precision, checked_input, fingerprint
 from .._host import BatchNorm
 from ..draws import RandomModule
 from . import architectures
@@ -232,12 +232,11 @@ class BatchNormExtractor(RandomModule):
         return features.reshape(num_draws, *self.leading_shape(x), self.num_features)
 
     def _rows(self, x: Tensor) -> Tensor:
-        dtype = None
-        if isinstance(x, Tensor) and x.is_floating_point():
-            dtype = None if is_autocast_on() else dtype_of(self.network)
-        elif self.input_shape is not None and not any(isinstance(m, nn.Embedding) for m in self.network.modules()):
-            dtype = dtype_of(self.network)
-        leading = self.leading_shape(check_tensor("The extractor's input", x, dtype))
+        may_be_indices = not (isinstance(x, Tensor) and x.is_floating_point()) and (
+            self.input_shape is None or any(isinstance(m, nn.Embedding) for m in self.network.modules())
+        )
+        x = checked_input(self, x, None if may_be_indices else dtype_of(self.network))
+        leading = self.leading_shape(x)
         return x.reshape(math.prod(leading), *(self.input_shape or x.shape[len(leading) :]))
 
     def _checked(self, features: Any, num_rows: int) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._checks import check_columns, check_count, check_option, check_tensor
-from .._data import full_precision, is_autocast_on
+from .._checks import check_columns, check_count, check_option
+from .._data import checked_input, full_precision
 from .tempering import LayerBridge
 
 Size2d = int | Sequence[int]
@@ -163,13 +163,6 @@ class BaKerConv2d(BaKerLayer):
     def extra_repr(self) -> str:
         sizes = ("kernel_size", "stride", "padding", "dilation", "groups")
         return f"{self.in_channels}, {self.out_channels}, " + ", ".join(f"{s}={getattr(self, s)}" for s in sizes)
-
-
-def checked_input(owner: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Require a finite tensor of ``dtype``. Under autocast, one of lower precision is converted."""
-    if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) and is_autocast_on():
-        x = x.to(dtype)
-    return check_tensor(f"The input of {type(owner).__name__}", x, dtype)
 
 
 def _choose(name: str, value: str | float, **named: float) -> float:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_columns, check_count
-from .._data import fit_to, full_precision, location_and_spread
-from .layers import BaKerConv2d, BaKerLinear, checked_input
+from .._data import checked_input, fit_to, full_precision, location_and_spread
+from .layers import BaKerConv2d, BaKerLinear
 from .standardize import Standardize
 
 

@@ -52,12 +52,16 @@ class CopulaKLMixin(VariationalStrategyBase):
 
     def kl_terms(self) -> StrategyKLTerms:
         """:meth:`kl_divergence`, split into ``inducing`` and ``frequencies``."""
+        return self._kl_terms(self._bridges())
+
+    def _kl_terms(self, counted: list[Bridge]) -> StrategyKLTerms:
         inducing = super().kl_divergence()
-        terms = [self._sum_over_outputs(bridge.kl_weight * bridge.kl_divergence()) for bridge in self._bridges()]
+        terms = [self._sum_over_outputs(bridge.kl_weight * bridge.kl_divergence()) for bridge in counted]
         return StrategyKLTerms(inducing, sum(terms, inducing.new_zeros(())))
 
     def kl_divergence(self) -> Tensor:
-        inducing, frequencies = self.kl_terms()
-        for bridge in self._bridges():
+        counted = self._bridges()
+        inducing, frequencies = self._kl_terms(counted)
+        for bridge in counted:
             bridge.mark_kl_paid()
         return inducing + frequencies

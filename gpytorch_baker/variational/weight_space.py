@@ -8,7 +8,13 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from .._data import full_precision
-from .._host import VariationalDistribution, VariationalStrategyBase, reset_variational_distribution
+from .._host import (
+    VariationalDistribution,
+    VariationalStrategyBase,
+    reset_variational_distribution,
+    set_variational_module,
+    variational_module,
+)
 from ..operators import PosteriorOperator, features_of
 from .mixin import CopulaKLMixin
 
@@ -22,23 +28,23 @@ class _WeightSpaceStrategy(VariationalStrategyBase):
             )
         gpytorch.Module.__init__(self)
         object.__setattr__(self, "model", model)
-        self._jitter_val = 0.0
-        self._variational_distribution = variational_distribution
+        self.jitter_val = 0.0
+        set_variational_module(self, variational_distribution)
         self.register_buffer("variational_params_initialized", torch.tensor(0))
 
     @property
     def inducing_points(self) -> Tensor:
         """None at all. GPyTorch's multitask wrappers read the dtype here."""
-        return next(self._variational_distribution.parameters()).new_empty(0)
+        return next(variational_module(self).parameters()).new_empty(0)
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
-        zeros = self.inducing_points.new_zeros(self._variational_distribution.shape())
+        zeros = self.inducing_points.new_zeros(variational_module(self).shape())
         return MultivariateNormal(zeros, DiagLinearOperator(torch.ones_like(zeros)))
 
     @property
     def variational_distribution(self) -> MultivariateNormal | Delta:
-        return self._variational_distribution()
+        return variational_module(self)()
 
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
         output = self.model.forward(x, **kwargs)
@@ -62,7 +68,7 @@ class _WeightSpaceStrategy(VariationalStrategyBase):
                 "The weight-space strategy needs a kernel with finitely many features: BaKerKernel, DeepBaKerKernel, "
                 "or scaled sums of these. For other kernels use CopulaVariationalStrategy."
             )
-        size = self._variational_distribution.num_inducing_points
+        size = variational_module(self).num_inducing_points
         if features.size(-1) != size:
             raise ValueError(
                 f"The kernel has {features.size(-1)} features, but the variational distribution has {size} entries. "
