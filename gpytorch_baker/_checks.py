@@ -1,5 +1,6 @@
 """Checks of user input. Each message names the cause and the fix."""
 
+import importlib
 import math
 import numbers
 import warnings
@@ -62,6 +63,19 @@ def dtype_of(model: nn.Module) -> torch.dtype | None:
     """The floating-point type of the parameters, if they agree on one."""
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
     return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def check_extra(module: str, extra: str) -> None:
+    """Require an optional dependency, which the extra of this name installs."""
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise ModuleNotFoundError(
+            f'This part of gpytorch_baker needs {module}. Install it with: pip install "/path/to/the/clone[{extra}]"',
+            name=module,
+        ) from error
 
 
 def warn(message: str) -> None:
