@@ -4,12 +4,13 @@ from . import copulas, distributed, kernels, likelihoods, mlls, models, nn, sett
 from .bridge import kl_divergence
 from .draws import redraw
 from .initialization import initialize_from_data
-from .prediction import Frozen, Prediction, freeze, predict
+from .prediction import Frozen, NoveltyScore, Prediction, freeze, predict
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Frozen",
+    "NoveltyScore",
     "Prediction",
     "copulas",
     "distributed",

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.functional import InterpolationMode, rotate
 
-from gpytorch_baker import freeze
+from gpytorch_baker import NoveltyScore, freeze
 
 from .. import data
 from . import convnets, metrics, training
-from .scores import Scores, gp_scores, sample_scores
+from .scores import ANGULAR, Scores, gp_scores, sample_scores
 from .store import Cell, Result
 
 Scorer = Callable[[Tensor], tuple[Tensor, Scores]]  # images to class probabilities and novelty scores
@@ -28,10 +28,10 @@ START = {
     "MC dropout": TRAINING | {"dropout": 0.25, "num_draws": 32},
     "Ensemble": TRAINING | {"members": 5},
 }
-CHANGES: dict[str, list[dict[str, Any]]] = {
+CHANGES: dict[str, list[dict[str, Any]]] = {  # the chosen one first
     "DKL-BN": [
-        {},
         {"lr": 0.003},
+        {},
         {"num_features": 64},
         {"batch_size": 32, "statistics_batch": 32},
         {"statistics_batch": 16},
@@ -40,13 +40,12 @@ CHANGES: dict[str, list[dict[str, Any]]] = {
         {"num_inducing": 16},
         {"epochs": 10},
     ],
-    "DKL": [{}, {"lr": 0.003}, {"lr": 0.003, "pretrain": True}],
-    "Network": [{}, {"lr": 0.003}],
-    "MC dropout": [{}, {"lr": 0.003}],
+    "DKL": [{"lr": 0.003, "pretrain": True}, {"lr": 0.003}, {}],
+    "Network": [{"lr": 0.003}, {}],
+    "MC dropout": [{"lr": 0.003}, {}],
     "Ensemble": [{"lr": 0.003}],
 }
-CHOSEN = {method: settings | {"lr": 0.003} for method, settings in START.items()}
-CHOSEN["DKL"]["pretrain"] = True
+CHOSEN = {method: settings | CHANGES[method][0] for method, settings in START.items()}
 EPOCHS = 8
 
 
@@ -67,13 +66,22 @@ def fit_gp(
     elbo = trained(gp, x, y, **schedule)
     training.settle(gp, x, statistics_batch)
     frozen = freeze(gp, elbo.likelihood)
-    return lambda images: gp_scores(frozen.predict(images))
+    has_statistics = model["batch_norm"]
+    extra = (
+        {"statistics": NoveltyScore(gp, x), "combined": NoveltyScore(gp, x, elbo.likelihood)} if has_statistics else {}
+    )
+
+    def scorer(images: Tensor) -> tuple[Tensor, Scores]:
+        probs, scores = gp_scores(frozen.predict(images))
+        return probs, scores | {name: score(images) for name, score in extra.items()}
+
+    return scorer
 
 
 def fit_network(
     x: Tensor, y: Tensor, schedule: dict[str, Any], dropout: float = 0, num_draws: int = 1
-) -> Callable[[Tensor], Tensor]:
-    """A batch-normalized network, as a map from images to ``num_draws x n x C`` logits. Dropout stays on in it."""
+) -> tuple[Callable[[Tensor], Tensor], NoveltyScore]:
+    """A batch-normalized network, as a map from images to ``num_draws x n x C`` logits, in which dropout stays on."""
     torch.manual_seed(schedule["seed"])
     layers = convnets.body(int(y.max()) + 1, pool=True, batch_norm=True)
     front, hidden, last = layers[:-4], layers[-4:-1], layers[-1]
@@ -89,7 +97,7 @@ def fit_network(
         parts = map(front, images.split(128))
         return torch.cat([torch.stack([back(part) for _ in range(num_draws)]) for part in parts], 1)
 
-    return logits
+    return logits, NoveltyScore(network, x)
 
 
 def fit(
@@ -107,8 +115,23 @@ def fit(
     schedule = {"steps": epochs * (len(y) // batch_size), "batch_size": batch_size, "lr": lr, "seed": seed}
     if method in ("DKL-BN", "DKL"):
         return fit_gp(x, y, schedule, batch_norm=method == "DKL-BN", **model)
-    networks = [fit_network(x, y, schedule | {"seed": seed * members + member}, **model) for member in range(members)]
-    return lambda images: sample_scores(torch.cat([network(images) for network in networks]))
+    fitted = [fit_network(x, y, schedule | {"seed": seed * members + member}, **model) for member in range(members)]
+
+    def sampled(images: Tensor) -> tuple[Tensor, Scores]:
+        return sample_scores(torch.cat([logits(images) for logits, _ in fitted]))
+
+    usual = sampled(x[:512])[1].get(ANGULAR)
+
+    def scorer(images: Tensor) -> tuple[Tensor, Scores]:
+        """The baselines get both parts of ``NoveltyScore`` too, as far as they have them."""
+        probs, scores = sampled(images)
+        scores["statistics"] = torch.stack([statistics(images) for _, statistics in fitted]).mean(0)
+        if usual is not None:
+            draws = (scores[ANGULAR].log() - usual.log().mean()) / usual.log().std()
+            scores["combined"] = torch.maximum(scores["statistics"], draws)
+        return probs, scores
+
+    return scorer
 
 
 def aurocs(familiar: Scores, strange: Scores) -> dict[str, float]:

@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from gpytorch_baker import Prediction
 
 Scores = dict[str, Tensor]
+ANGULAR = "angular draw variance"
 
 
 def entropy(probs: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ def draw_scores(logits: Tensor, probs: Tensor) -> Scores:
         "draw variance": logits.var(0, correction=0).sum(-1),
         "centred draw variance": spread,
         "relative draw variance": spread / centred.mean(0).square().sum(-1),
-        "angular draw variance": normalize(centred, dim=-1).var(0, correction=0).sum(-1),
+        ANGULAR: normalize(centred, dim=-1).var(0, correction=0).sum(-1),
     }
 
 

@@ -20,12 +20,12 @@ def mlp(num_dims: int, widths: Sequence[int], num_features: int) -> nn.Sequentia
     return nn.Sequential(Standardize(check_count("num_dims", num_dims)), *_dense_layers(num_dims, widths, num_features))
 
 
-def conv(input_shape: Sequence[int], pool: bool, num_features: int) -> nn.Sequential:
+def conv(input_shape: Sequence[int], pool: bool, num_features: int, widths: Sequence[int] = (32, 64)) -> nn.Sequential:
     if len(input_shape) != 3:
         raise ValueError(f"input_shape must be (channels, height, width), but got {tuple(input_shape)}.")
     channels, height, width = (check_count("An entry of input_shape", size) for size in input_shape)
     layers: list[nn.Module] = [Standardize(channels, num_spatial_dims=2)]
-    for filters in (32, 64):
+    for filters in widths:
         layers += [nn.Conv2d(channels, filters, 3, padding=1, bias=False), nn.BatchNorm2d(filters), nn.ReLU()]
         channels = filters
         if pool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..novelty import CHOSEN
 from ..store import Result
 from .page import NOT_RUN, Page, filled, panels, table
 
@@ -13,12 +14,9 @@ def validation_aurocs(result: Result) -> dict[str, float]:
 
 
 def chosen_score(page: Page, method: str) -> str | None:
-    """The score with the best mean on validation, over all the method's tuning runs. It never depends on MNIST."""
-    results = page.results("novelty-tuning", method=method)
-    if len(results) < len(page.cells("novelty-tuning", method=method)):
-        return None
-    runs = [validation_aurocs(result) for result in results]
-    return max(runs[0], key=lambda score: sum(run[score] for run in runs))
+    """The score with the best mean on validation, at the method's chosen settings. It never depends on MNIST."""
+    runs = [validation_aurocs(result) for result in page.results("novelty-tuning", method=method, **CHOSEN[method])]
+    return max(runs[0], key=runs[0].__getitem__) if runs else None
 
 
 def finished(page: Page) -> dict[str, tuple[Result, str]]:
@@ -65,7 +63,7 @@ def rotation(page: Page) -> str:
 
 
 def tuning(page: Page) -> str:
-    scores, rows = ("entropy", "draw variance", "relative draw variance", "angular draw variance"), []
+    scores, rows = ("entropy", "draw variance", "angular draw variance", "statistics", "combined"), []
     for cell in page.cells("novelty-tuning"):
         entries = []
         for result in page.store.results([cell]):

@@ -1,0 +1,99 @@
+"""NoveltyScore, against its formula worked out by hand."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import RBFKernel
+from scipy.spatial.distance import mahalanobis
+from torch import nn
+
+from benchmarks.gps import ExactGP
+from gpytorch_baker import NoveltyScore, initialize_from_data, predict
+from gpytorch_baker.likelihoods import SoftmaxLikelihood
+from gpytorch_baker.models import DKLBN
+from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
+
+
+def standardized(values, reference):
+    return (values - reference.mean()) / max(reference.std(ddof=1), 0.1)
+
+
+@pytest.fixture
+def classifier():
+    x, likelihood = torch.rand(90, 1, 6, 6), SoftmaxLikelihood(num_classes=3, mixing_weights=False)
+    model = DKLBN(BatchNormExtractor.conv((1, 6, 6), num_features=4, num_draws=5), 8, num_outputs=3)
+    initialize_from_data(model, x, torch.arange(90) % 3, likelihood=likelihood)
+    collect_statistics(model, x, batch_size=16)
+    return model, x, likelihood
+
+
+def test_a_plain_network_gets_the_distance_of_its_statistics():
+    first, second = nn.Conv1d(2, 3, 3), nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(), nn.Flatten(), nn.Linear(18, 4))
+    network = nn.Sequential(first, second, nn.BatchNorm1d(4)).double().eval()
+    train, test = torch.randn(200, 2, 8).double(), 2 * torch.randn(7, 2, 8).double()
+
+    def moments(x):
+        maps, units = first(x).detach().numpy(), second(first(x)).detach().numpy()
+        return np.column_stack([maps.mean(-1), np.log(maps.var(-1, ddof=1) + 1e-5) / 2, units])
+
+    known = moments(train)
+    precision = np.linalg.inv(np.cov(known.T, bias=True) + 0.01 * np.diag(known.var(0)))
+    logs = [np.log([mahalanobis(row, known.mean(0), precision) ** 2 for row in moments(x)]) for x in (test, train)]
+    np.testing.assert_allclose(NoveltyScore(network, train)(test), standardized(*logs), rtol=1e-8)
+
+
+def test_classes_add_the_variance_of_the_logits_direction(classifier):
+    model, x, likelihood = classifier
+
+    def logs(images):
+        logits = predict(model, images).draw_means.double().numpy()
+        centred = logits - logits.mean(-1, keepdims=True)
+        return np.log((centred / np.linalg.norm(centred, axis=-1, keepdims=True)).var(0).sum(-1))
+
+    draws, distance = standardized(logs(x), logs(x)), NoveltyScore(model, x)(x).numpy()
+    assert 0 < (draws > distance).mean() < 1
+    np.testing.assert_allclose(NoveltyScore(model, x, likelihood)(x), np.maximum(draws, distance), atol=1e-2)
+
+
+def test_the_score_keeps_rising_where_the_draws_agree_again(classifier):
+    model, x, _ = classifier
+    far = torch.stack([factor * x[0] for factor in (1, 10, 1e3, 1e6)])
+    assert predict(model, far).draw_variance[-1].sum() < 1e-10
+    assert (NoveltyScore(*classifier)(far).diff() > 0).all()
+
+
+def test_a_row_is_scored_alone_and_nothing_changes(classifier):
+    model, x, _ = classifier
+    before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    score = NoveltyScore(*classifier)
+    scores = score(x)
+    torch.testing.assert_close(score(x[70:71]), scores[70:71], atol=1e-2, rtol=0)
+    assert model.training and torch.equal(generator, torch.get_rng_state())
+    torch.testing.assert_close(
+        *({k: v for k, v in s.items() if torch.is_tensor(v)} for s in (model.state_dict(), before))
+    )
+    nn.init.zeros_(model.extractor.network[-1].weight)
+    assert torch.equal(pickle.loads(pickle.dumps(score))(x), scores)
+
+
+def test_a_wide_network_is_thinned():
+    score = NoveltyScore(nn.Sequential(nn.Linear(3, 2500), nn.BatchNorm1d(2500)), torch.randn(20, 3))
+    assert score.whitening.shape == (834, 834)
+    assert score(torch.full((1, 3), 50.0)) > 3
+
+
+def test_bad_input(classifier):
+    model, x, _ = classifier
+    with pytest.raises(ValueError, match="needs batch-norm layers"):
+        NoveltyScore(nn.Flatten(), x)
+    with pytest.raises(ValueError, match="at least two rows"):
+        NoveltyScore(model, x[:1])
+    with pytest.raises(TypeError, match="Pass the GP's extractor"):
+        NoveltyScore(ExactGP(torch.randn(5, 1), torch.randn(5), RBFKernel()), x)
+    with pytest.raises(ValueError, match="NaN"):
+        NoveltyScore(model, x)(x * torch.nan)
+    with pytest.raises(RuntimeError, match="collect_statistics"):
+        NoveltyScore(DKLBN(BatchNormExtractor.mlp(3)), torch.randn(9, 3))
