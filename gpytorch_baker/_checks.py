@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._host import is_traced
 from .settings import BaKerWarning
 
 
@@ -42,7 +43,7 @@ def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Ten
         raise TypeError(
             f"{name} has dtype {value.dtype}, but the model has {dtype}. Convert it with .to({dtype}){other_fix}."
         )
-    if not value.is_meta and not torch.isfinite(value).all():
+    if not (value.is_meta or is_traced(value)) and not torch.isfinite(value).all():
         count = int((~torch.isfinite(value)).sum())
         raise ValueError(
             f"{name} has {count} NaN or infinite values. Drop or impute them; if they come from a network in "

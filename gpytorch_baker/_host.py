@@ -4,7 +4,8 @@ No other module reads or imports their private names, except to override one of 
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import gpytorch
@@ -20,9 +21,12 @@ from gpytorch.variational import _VariationalStrategy as VariationalStrategyBase
 from linear_operator import LinearOperator
 from linear_operator.operators import AddedDiagLinearOperator
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributions import Distribution
+from torch.fx._symbolic_trace import _orig_module_call, _orig_module_getattr
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX as EXTRA_STATE
+from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = [
     "EXTRA_STATE",
@@ -50,9 +54,11 @@ HOOKS = {
         "_getitem",
         "_matmul",
         "_mul_matrix",
+        "_permute_batch",
         "_size",
         "_solve",
         "_transpose_nonbatch",
+        "_unsqueeze_batch",
     ),
 }
 
@@ -85,6 +91,14 @@ def variational_module(strategy: VariationalStrategyBase) -> VariationalDistribu
 
 def set_variational_module(strategy: VariationalStrategyBase, module: VariationalDistribution) -> None:
     strategy._variational_distribution = module
+
+
+def inducing_factor(strategy: VariationalStrategyBase, covariance: LinearOperator) -> Tensor:
+    """The Cholesky factor that ``strategy`` takes of the inducing points' covariance. Its caches are cleared."""
+    strategy._clear_cache()
+    factor = strategy._cholesky_factor(covariance.add_jitter(strategy.jitter_val)).to_dense()
+    strategy._clear_cache()
+    return factor
 
 
 def add_other_terms(objective: ExactMarginalLogLikelihood, value: Tensor) -> Tensor:
@@ -127,6 +141,67 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
     if a.is_leaf or b.is_leaf or a._base is None or a._base is not b._base:
         return False
     return (a.shape, a.stride(), a.storage_offset()) == (b.shape, b.stride(), b.storage_offset())
+
+
+def is_traced(value: Any) -> bool:
+    """Whether ``value`` is one of the tensors without values on which ``torch.export`` runs a module."""
+    return isinstance(value, FakeTensor)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """During ``torch.export``, run a block on real tensors, and record nothing."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextmanager
+def real_module(module: ModuleT) -> Iterator[tuple[ModuleT, dict[int, Tensor]]]:
+    """During ``torch.export``, undo what it has done to ``module`` for a block.
+
+    It has put traced tensors in the place of the parameters and buffers, and proxies of other types in the place of the
+    submodules. This yields the module itself, and the traced tensors by the ``id`` of the real ones.
+    """
+    module = module.get_base() if hasattr(type(module), "get_base") else module  # type: ignore[operator]
+    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    slots = [(table, name, value) for table in tables for name, value in table.items() if is_traced(value)]
+    originals = {
+        id(converter.tensor_memo.get(key)): real
+        for converter in {value.fake_mode.fake_tensor_converter for _, _, value in slots}
+        for real, key in converter.meta_converter.describer.lookup_tensor.items()
+    }
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(nn.Module, "__call__", _orig_module_call))
+        stack.enter_context(_replaced(nn.Module, "__getattr__", _orig_module_getattr))
+        for table, name, value in slots:
+            stack.callback(table.__setitem__, name, value)
+            table[name] = originals[id(value)]
+        yield module, {id(originals[id(value)]): value for _, _, value in slots}
+
+
+@contextmanager
+def traced_multitask_normals() -> Iterator[None]:
+    """For a block, spare traced multitask Normals their check of the shapes, which would fix the number of rows."""
+    stock = MultitaskMultivariateNormal.__init__
+
+    def initialize(self: Any, mean: Tensor, covariance_matrix: Any, *args: Any, **kwargs: Any) -> None:
+        if not is_traced(mean) or args or kwargs:
+            return stock(self, mean, covariance_matrix, *args, **kwargs)
+        self._output_shape, self._interleaved = mean.shape, True
+        MultivariateNormal.__init__(self, mean.flatten(-2), covariance_matrix)
+
+    with _replaced(MultitaskMultivariateNormal, "__init__", initialize):
+        yield
+
+
+@contextmanager
+def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def replicate(model: ModuleT, *, share_tensors: bool = False) -> ModuleT:

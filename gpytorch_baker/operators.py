@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, ScaleKernel
+from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator, to_dense, to_linear_operator
 from linear_operator.operators import (
@@ -212,6 +212,8 @@ def _kernel_features(kernel: Kernel, x: Tensor) -> Tensor | None:
     if type(kernel) is ScaleKernel:
         features = _kernel_features(kernel.base_kernel, x)
         return None if features is None else features * kernel.outputscale.sqrt()[..., None, None]
+    if type(kernel) is LinearKernel:  # its forward branches on the number of rows, which an exported graph cannot
+        return x * kernel.variance.sqrt()
     if type(kernel) is not AdditiveKernel:
         return features_of(kernel.forward(x, x))
     terms = [features_of(term(x)) for term in kernel.kernels]

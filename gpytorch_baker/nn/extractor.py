@@ -174,7 +174,8 @@ class BatchNormExtractor(RandomModule):
 
     def store_statistics(self, means: Tensor, variances: Tensor) -> None:
         """Keep ``num_draws x channels`` statistics, as those of the current weights."""
-        self.means, self.variances = means.to(self.means), variances.to(self.variances)
+        with torch.inference_mode(False):  # or no state could be loaded into them afterwards
+            self.means, self.variances = means.to(self.means, copy=True), variances.to(self.variances, copy=True)
         self._index, self._collected, self._fingerprint = 0, True, self._weights_fingerprint()
 
     def _weights_fingerprint(self) -> int:
@@ -215,20 +216,21 @@ class BatchNormExtractor(RandomModule):
             not enter its statistics. Their features are then returned too, as the second of a pair.
         """
         rows = self._rows(x)
+        num_rows = rows.size(0)  # len would fix the batch size of an exported graph
         joined = rows if passengers is None else torch.cat([rows, self._rows(passengers)])
         with backbone_precision():
-            output = self._on_batch_statistics(joined, len(rows)) if self.training else self._on_current_draw(joined)
-        features = self._checked(output, len(joined))
+            output = self._on_batch_statistics(joined, num_rows) if self.training else self._on_current_draw(joined)
+        features = self._checked(output, joined.size(0))
         self._input_ndim = rows.dim() - 1
-        own = features[: len(rows)].reshape(*self.leading_shape(x), self.num_features)
-        return own if passengers is None else (own, features[len(rows) :])
+        own = features[:num_rows].reshape(*self.leading_shape(x), self.num_features)
+        return own if passengers is None else (own, features[num_rows:])
 
     def first_draws(self, x: Tensor, num_draws: int) -> Tensor:
         """The features under the first stored draws, ``num_draws x ... x n x num_features``, of a held copy."""
         rows = self._rows(x)
         with backbone_precision():
             outputs = self._on_stored_statistics(rows, range(num_draws))
-        features = torch.stack([self._checked(output, len(rows)) for output in outputs])
+        features = torch.stack([self._checked(output, rows.size(0)) for output in outputs])
         return features.reshape(num_draws, *self.leading_shape(x), self.num_features)
 
     def _rows(self, x: Tensor) -> Tensor:

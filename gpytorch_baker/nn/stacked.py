@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from .._host import has_forward_hooks
+from .._host import has_forward_hooks, is_traced
 from .standardize import Standardize
 
 CHUNK_SIZE = 2**24  # a bound on the entries of a chunk's activations, so that they stay in the CPU's cache
@@ -69,6 +69,9 @@ class StackedNetwork(nn.Module):
 
     def forward(self, x: Tensor, draws: range) -> Tensor:
         """Map ``n x ...`` to ``len(draws) x n x ...``."""
+        if is_traced(x):  # a graph cannot loop over the rows, so images save memory by taking one draw at a time
+            shared, size = self.stem(x), 1 if x.dim() > 2 else len(draws)
+            return torch.cat([self._run_body(shared, slice(k, k + size)) for k in draws[::size]])
         num_rows = max(CHUNK_SIZE // (self.width * math.prod(x.shape[2:])), 1)
         groups = [slice(k, min(k + num_rows, draws.stop)) for k in draws[::num_rows]]
         pieces = []
@@ -78,7 +81,7 @@ class StackedNetwork(nn.Module):
         return torch.cat(pieces, 1)
 
     def _run_body(self, x: Tensor, draws: slice) -> Tensor:
-        shape = (draws.stop - draws.start, len(x))
+        shape = (draws.stop - draws.start, x.size(0))
         for i, step in enumerate(self.body):
             if isinstance(step, _Affine):
                 x = step(x.unflatten(0, shape) if i else x.unsqueeze(0), draws).flatten(0, 1)

@@ -1,40 +1,40 @@
 """K draws, held fixed."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import (
-    FixedNoiseGaussianLikelihood,
-    GaussianLikelihood,
-    Likelihood,
-    MultitaskGaussianLikelihood,
-)
+from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._checks import check_count, check_tensor
+from .._checks import check_count, check_option, check_tensor
 from .._data import Inputs, as_inputs, batch_inputs, full_precision, row_dim, seeded
-from .._host import BatchNorm, has_forward_hooks, replicate
+from .._host import BatchNorm, has_forward_hooks, is_traced, replicate
 from ..draws import new_seed, random_modules
 from ..models import DKLBN, ExactDKLBN
 from ..nn import BatchNormExtractor
-from .observations import observations_of
+from .exported import exported_moments, exported_observations
+from .observations import INPUT_FREE_LIKELIHOODS, observations_of
 from .posteriors import Moments, Posterior, WeightPosterior, posterior_of
 from .prediction import Prediction
+from .tracing import folding_constants, is_export
 
 DEFAULT_NUM_DRAWS = 32
 DEFAULT_BATCH_SIZE = 512
 HEAD_BATCH_SIZE = 1024
-INPUT_FREE_LIKELIHOODS = (GaussianLikelihood, FixedNoiseGaussianLikelihood, MultitaskGaussianLikelihood)
+LATENT = ("mean", "variance", "stddev", "conditional_variance", "draw_variance", "draw_means", "draw_variances")
+OBSERVED = ("observed_variance", "probs", "draw_probs")
 
 
 class Frozen(nn.Module):
     """A snapshot of a model under K fixed draws, with their factorizations. :func:`freeze` makes these.
 
-    Later changes to the model do not reach it, and it stays in eval mode.
+    Later changes to the model do not reach it, and it stays in eval mode. ``torch.export.export`` and
+    ``torch.onnx.export`` take it as it is, with any number of rows.
     """
 
     def __init__(self, posteriors: Iterable[Posterior], likelihood: nn.Module | None) -> None:
@@ -54,11 +54,48 @@ class Frozen(nn.Module):
     def train(self, mode: bool = True) -> "Frozen":
         return self
 
-    @full_precision()
-    def forward(self, *x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the variance of the latent mixture, differentiable in ``x``."""
-        prediction = Prediction(observations_of(None, self._moments(as_inputs(self._model, x, "x")), None, None))
-        return prediction.mean, prediction.variance
+    def forward(self, x: Tensor, *further: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of the latent mixture, differentiable in ``x`` and any further inputs."""
+        return self._members(("mean", "variance"), (x, *further))
+
+    def returning(self, *names: str) -> nn.Module:
+        """A module that maps ``x`` to these members of its :class:`Prediction`, so that they can be exported.
+
+        It returns a tensor for one name and a tuple for several, and shares this module's tensors.
+
+        >>> from gpytorch.likelihoods import BernoulliLikelihood
+        >>> classifier = freeze(nn.Linear(3, 1), BernoulliLikelihood()).returning("probs")
+        >>> classifier(torch.randn(5, 3)).shape
+        torch.Size([5, 2])
+        """
+        for name in names or [None]:
+            check_option("member", name, LATENT + OBSERVED)
+        return Members(self, names)
+
+    def _members(self, names: tuple[str, ...], x: tuple[Tensor, ...]) -> Any:
+        likelihood = None if set(names) <= set(LATENT) else self.likelihood
+        if is_export(x[0]):
+            with folding_constants(self) as real, full_precision():
+                return real._exported_members(names, x, likelihood and real.likelihood)
+        with full_precision():
+            inputs = as_inputs(self._model, x, "x")
+            latent = self._moments(inputs)
+            return attrgetter(*names)(Prediction(observations_of(likelihood, latent, list(inputs), None)))
+
+    def _exported_members(self, names: tuple[str, ...], x: tuple[Tensor, ...], likelihood: nn.Module | None) -> Any:
+        inputs = as_inputs(self._model, x, "x")
+        dim = row_dim(self._model, inputs[0])
+        latent = _check_rows(self._draw_moments(inputs), inputs[0], dim)
+        prediction = Prediction(exported_observations(self._model, likelihood, latent))
+        # A graph cannot raise, and a ReLU or a clamp may turn NaN into a number.
+        is_valid = torch.cat([part.isfinite().unsqueeze(-1).movedim(dim, 0).flatten(1) for part in inputs], 1).all(1)
+        results = tuple(
+            getattr(prediction, name).where(
+                is_valid.unsqueeze(-1) if name.endswith("probs") or latent.mean.size(-1) > 1 else is_valid, torch.nan
+            )
+            for name in names
+        )
+        return results if len(names) > 1 else results[0]
 
     def predict(
         self, x: Inputs | Iterable[Any], *, batch_size: int | None = None, noise: Tensor | float | None = None
@@ -108,22 +145,18 @@ class Frozen(nn.Module):
     def _moments(self, inputs: tuple[Tensor, ...]) -> Moments:
         """The moments under every draw, ``K x ... x n x T``."""
         dim = row_dim(self._model, inputs[0])
-        num_rows = inputs[0].size(dim)
-        if num_rows == 0:  # GPyTorch cannot take no rows, so let one stand in
+        if inputs[0].size(dim) == 0:  # GPyTorch cannot take no rows, so let one stand in
             stand_in = tuple(x.new_zeros(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in inputs)
             return _combine([self._moments(stand_in)], lambda parts, dim: parts[0].narrow(dim, 0, 0))
-        moments = self._draw_moments(inputs)
-        if moments.mean.size(-2) != num_rows:
-            raise ValueError(
-                f"The model gave {moments.mean.size(-2)} outputs for the {num_rows} rows of an input of shape "
-                f"{tuple(inputs[0].shape)}. A GP takes ... x n x d (so flatten images), and a network takes n first."
-            )
+        moments = _check_rows(self._draw_moments(inputs), inputs[0], dim)
         if not (moments.mean.isfinite().all() and moments.variance.isfinite().all()):
             raise ValueError("The model gives NaN or infinite values. Train it again with a lower learning rate.")
         return moments
 
     def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
-        results = {posterior: posterior(*inputs) for posterior in self.posteriors.children()}  # each distinct one
+        results = {
+            posterior: _call(posterior, *inputs) for posterior in self.posteriors.children()
+        }  # each distinct one
         return _stack([results[posterior] for posterior in self.posteriors])
 
 
@@ -142,9 +175,35 @@ class FrozenDeepKernel(Frozen):
         features = self._model.extractor.first_draws(*inputs, self.num_draws)
         head = self.posteriors[0]
         if head is not self.posteriors[-1] or isinstance(self.model, ExactGP):
-            return _stack([posterior(rows) for posterior, rows in zip(self.posteriors, features, strict=True)])
-        moments = _combine([head(rows) for rows in features.flatten(0, -2).split(HEAD_BATCH_SIZE)], torch.cat)
+            return _stack([_call(posterior, rows) for posterior, rows in zip(self.posteriors, features, strict=True)])
+        rows = features.flatten(0, -2)
+        chunks = [rows] if is_traced(rows) else rows.split(HEAD_BATCH_SIZE)
+        moments = _combine([_call(head, chunk) for chunk in chunks], torch.cat)
         return _combine([moments], lambda parts, dim: parts[0].unflatten(dim, features.shape[:-1]))
+
+
+class Members(nn.Module):
+    """Some members of a frozen model's prediction. :meth:`Frozen.returning` makes these."""
+
+    def __init__(self, frozen: Frozen, names: tuple[str, ...]) -> None:
+        super().__init__()
+        self.frozen, self.names, self.training = frozen, names, False
+
+    def forward(self, x: Tensor, *further: Tensor) -> Any:
+        return self.frozen._members(self.names, (x, *further))
+
+
+def _call(posterior: Any, *inputs: Tensor) -> Moments:
+    return exported_moments(posterior, *inputs) if is_traced(inputs[0]) else posterior(*inputs)
+
+
+def _check_rows(moments: Moments, x: Tensor, dim: int) -> Moments:
+    if moments.mean.size(-2) != x.size(dim):
+        raise ValueError(
+            f"The model gave {moments.mean.size(-2)} outputs for the {x.size(dim)} rows of an input of shape "
+            f"{tuple(x.shape)}. A GP takes ... x n x d (so flatten images), and a network takes n first."
+        )
+    return moments
 
 
 def _stack(draws: list[Moments]) -> Moments:

@@ -14,11 +14,16 @@ from torch import Tensor, nn
 
 from .._checks import check_tensor
 from .._data import full_precision
-from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
+from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood, is_traced
 from ..likelihoods import label_log_probs, softmax_logits, task_noise
 from .posteriors import Moments
 
 NUM_SOFTMAX_SAMPLES = 512
+INPUT_FREE_LIKELIHOODS = (
+    likelihoods.GaussianLikelihood,
+    likelihoods.FixedNoiseGaussianLikelihood,
+    likelihoods.MultitaskGaussianLikelihood,
+)
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(128)
 
 
@@ -110,6 +115,8 @@ class OneAgainstRest(Classes):
 class Softmax(Classes):
     """Integrates with one set of quasi-random points for all rows, so that a row does not depend on the others."""
 
+    is_network = False  # whether the variances are known to be 0, where they cannot be read
+
     def __init__(self, latent: Moments, likelihood: likelihoods.SoftmaxLikelihood) -> None:
         super().__init__(latent)
         self.likelihood = likelihood
@@ -124,7 +131,7 @@ class Softmax(Classes):
     @full_precision()
     def _integrate(self) -> Tensor:
         mean, variance, covariance = self._by_row()
-        if not variance.any():  # a plain network
+        if self.is_network or not (is_traced(variance) or variance.any()):  # a plain network
             return self._logits(mean).log_softmax(-1)
         engine = torch.quasirandom.SobolEngine(mean.size(-1), scramble=True, seed=0)
         half = torch.special.ndtri(engine.draw(NUM_SOFTMAX_SAMPLES // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
@@ -153,6 +160,8 @@ class Dirichlet(Softmax):
 
 def _row_chunks(mean: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     last = mean.dim() - 2
+    if is_traced(mean):  # a graph cannot loop over the rows, so each draw is a chunk
+        return ((mean[k].flatten(0, last - 1), other[k].flatten(0, last - 1)) for k in range(len(mean)))
     return zip(mean.flatten(0, last).split(256), other.flatten(0, last).split(256), strict=True)
 
 
