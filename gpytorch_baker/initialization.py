@@ -68,7 +68,7 @@ def initialize_from_data(
     - a variational strategy's inducing points are spread over its inputs (k-means++), and q(u) is set to the prior;
     - for regression, a ``ConstantMean`` gets the targets' mean, ``ScaleKernel``s their variance, and a Gaussian
       likelihood a tenth of it (half, for a plain network);
-    - for class labels, a ``DKLBN`` gets a variance that allows confident logits, and a q(u) fitted to the labels.
+    - a ``DKLBN`` gets a q(u) fitted to the targets, and for class labels a variance that allows confident logits.
 
     Hyperparameters with ``requires_grad=False`` stay. If anything raises, the model is left as it was.
 
@@ -95,6 +95,8 @@ def initialize_from_data(
     inputs, y = _sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)  # type: ignore[arg-type]
     likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
     targets, labels = (y, None) if y is None or _is_regression(y, likelihood) else (None, y)
+    if targets is not None and hasattr(model, "outcome_transform"):  # a BoTorch model is a GP on what this gives
+        targets, _ = copy.deepcopy(model.get_submodule("outcome_transform")).eval()(targets, X=inputs[0])
 
     saved = copy.deepcopy(model.state_dict())
     try:
@@ -111,6 +113,8 @@ def initialize_from_data(
                 reset_variational_distribution(strategy)
             if labels is not None and isinstance(model, DKLBN):
                 _initialize_from_labels(model, likelihood, inputs[0], labels)
+            elif targets is not None and isinstance(model, DKLBN) and targets.shape[1:] == (model.num_outputs,):
+                _fit_head(model, inputs[0], targets.double(), location_and_spread(targets)[1].squeeze().square())
     except BaseException:
         model.load_state_dict(saved)
         raise
@@ -317,12 +321,18 @@ def _initialize_from_labels(model: DKLBN, likelihood: nn.Module | None, x: Tenso
         for kernel in model.covar_module.modules():
             if isinstance(kernel, (*DISTANCE_KERNELS, BridgedKernel)) and kernel.has_lengthscale:
                 set_constrained(kernel, "lengthscale", start.REACH * kernel.lengthscale)
+    _fit_head(model, x, targets, targets.new_tensor(start.NOISE))
+
+
+def _fit_head(model: DKLBN, x: Tensor, targets: Tensor, noise: Tensor) -> None:
+    if model.row_dim(x) != 0:
+        return
     strategy = model.base_strategy
     if model.inducing_space == "input":
         features, points = model.extractor(x, strategy.inducing_points)
     else:
         features, points = model.extractor(x), strategy.inducing_points
-    reset_variational_distribution(strategy, start.fitted_distribution(strategy, points, features, targets))
+    reset_variational_distribution(strategy, start.fitted_distribution(strategy, points, features, targets, noise))
 
 
 def _set_variance(kernel: nn.Module, variance: Tensor) -> bool:

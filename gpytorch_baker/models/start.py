@@ -1,7 +1,7 @@
-"""A start for a DKL-BN classifier's head from which an optimizer with small steps gets somewhere.
+"""A start for a DKL-BN model's head from which an optimizer with small steps gets somewhere.
 
 Adam moves each parameter by about its learning rate per step. From the prior, it is long before the variational mean
-can give a confident logit, and until then the network gets little gradient.
+can follow the targets, and until then the network gets little gradient.
 """
 
 import torch
@@ -43,19 +43,21 @@ def latent_targets(y: Tensor, num_outputs: int, likelihood: nn.Module | None) ->
 
 
 def fitted_distribution(
-    strategy: HeadStrategy, points: Tensor, features: Tensor, targets: Tensor
+    strategy: HeadStrategy, points: Tensor, features: Tensor, targets: Tensor, noise: Tensor
 ) -> MultivariateNormal:
     r"""The whitened q(u) that is optimal for regression on ``targets`` (``n x T``) with noise variance :math:`s^2`.
 
     .. math:: S = (I + A A^T / s^2)^{-1}, \quad m = S A (t - \mu) / s^2, \quad A = K_{zz}^{-1/2} K_{zx}
 
     :param points: The inducing points in feature space.
+    :param noise: :math:`s^2`, a number or one for each output.
     """
     size, prior = len(points), strategy.model.forward(torch.cat([points, features]))
     covariance = prior.lazy_covariance_matrix
     factor = psd_safe_cholesky(dense_float64(covariance[..., :size, :size].add_jitter(strategy.jitter_val)))
     whitened = torch.linalg.solve_triangular(factor, dense_float64(covariance[..., :size, size:]), upper=False)
     residual = targets.mT.squeeze(0) - prior.mean[..., size:]
-    spread = torch.cholesky_inverse(identity_plus_cholesky(whitened @ whitened.mT / NOISE))
-    mean = (spread @ (whitened @ residual.unsqueeze(-1))).squeeze(-1) / NOISE
+    noise = noise[..., None, None]
+    spread = torch.cholesky_inverse(identity_plus_cholesky(whitened @ whitened.mT / noise))
+    mean = (spread @ (whitened @ residual.unsqueeze(-1)) / noise).squeeze(-1)
     return MultivariateNormal(mean, spread.expand(*mean.shape, size))

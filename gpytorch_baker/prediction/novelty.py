@@ -32,7 +32,7 @@ class NoveltyScore(nn.Module):
 
     The draws alone would not do: far from all data the GP returns to its mean under every draw, and they agree.
 
-    :param model: A ``DKLBN`` or ``ExactDKLBN`` whose statistics are collected, or a network with batch norm. It is copied.
+    :param model: A ``DKLBN`` or ``ExactDKLBN`` with its statistics, or any batch-norm network. It is copied.
     :param train_x: Training inputs. A fixed random sample of at most 4,096 is read.
     :param likelihood: The model's, if that is a softmax.
 

@@ -1,0 +1,35 @@
+"""scikit-learn estimators with calibrated uncertainty and nothing to tune.
+
+Columns and targets may have any scale. Each estimator takes these keyword arguments beside its own:
+
+:kl_weight: The factor on the KL term. ``"auto"`` lowers it while held-out training rows gain. Below 1, the posterior
+    is tempered.
+:learning_rate, batch_size: None leaves them to the model.
+:max_steps: The most steps for each KL weight, and for the last stage. Training stops earlier once it has converged.
+:num_draws: How many draws a prediction averages.
+:device: Where to train and predict.
+:verbose: Show a progress bar.
+:random_state: An integer makes the fit repeatable. torch's global generator is never touched.
+:class_weight: For classifiers, ``"balanced"`` or a dictionary. The probabilities are then those of the weighted data.
+
+After ``fit`` it has these attributes:
+
+:model\\_: The fitted GPyTorch model or network. It works in standard units.
+:route\\_: ``"dense"``, ``"streaming"`` or ``"variational"``.
+:kl_weight\\_, kl_weight_scores\\_: The KL weight, and the held-out loss of each that was tried.
+:n_iter\\_, loss_curve\\_: The number of steps, and the mean loss over each stretch of them.
+:noise\\_: For regressors, the noise variance in the units of ``y`` squared.
+"""
+
+from .dklbn import DKLBNClassifier, DKLBNRegressor
+from .gp import BaKerGPClassifier, BaKerGPRegressor
+from .net import BaKerNetClassifier, BaKerNetRegressor
+
+__all__ = [
+    "BaKerGPClassifier",
+    "BaKerGPRegressor",
+    "BaKerNetClassifier",
+    "BaKerNetRegressor",
+    "DKLBNClassifier",
+    "DKLBNRegressor",
+]

@@ -1,0 +1,288 @@
+"""The scikit-learn side of the estimators: checking input, and giving results in the user's terms."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from .. import settings
+from .._checks import check_count, check_kl_weight
+from .._data import full_precision, seeded
+from .._ledger import Ledger
+from ..draws import new_seed
+from ..prediction import Prediction
+from .calibration import Correction
+from .learner import MIN_NOISE, Learner
+from .predictor import Predictor
+from .rows import Rows, Units, likelihood_powers, merge
+from .training import Training
+
+
+class Estimator(BaseEstimator):
+    """Fits the learner that a subclass builds. See :mod:`gpytorch_baker.estimators` for the shared parameters."""
+
+    kl_weight: float | str
+    learning_rate: float | None
+    batch_size: int | None
+    max_steps: int | None
+    num_draws: int | None
+    device: Any
+    verbose: bool | int
+    random_state: Any
+    _dtype = torch.float32
+
+    def _learner(self, rows: Rows) -> Learner:
+        """A model for these rows, on the CPU, started from the data."""
+        raise NotImplementedError
+
+    def _encode(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> tuple[Any, ...]:
+        """The arguments of :func:`merge`."""
+        raise NotImplementedError
+
+    def _array_options(self) -> dict[str, Any]:
+        return {"dtype": np.float64}
+
+    def _is_table(self, x: np.ndarray) -> bool:
+        """Whether the inputs are columns to standardize."""
+        return True
+
+    def _as_model_input(self, x: np.ndarray) -> np.ndarray:
+        """Inputs that are no table, as the model takes them."""
+        return x
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, noise: Any = None) -> Any:
+        before = dict(vars(self))
+        try:
+            seed = _seed_of(self.random_state)
+            with seeded(seed), torch.inference_mode(False), torch.enable_grad(), full_precision():
+                with settings.auto_redraw(True):
+                    self._train(*merge(*self._encode(as_numpy(X), as_numpy(y), sample_weight, noise)))
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+        return self
+
+    def _train(self, x: Any, y: Any, weight: Any, group: Any, noise: Any) -> None:
+        is_regression = y.ndim == 2
+        weight = likelihood_powers(weight, group, is_regression)
+        self._input_shape = x.shape[1:]
+        inputs = Units.of_inputs(x.astype(np.float64), weight) if self._is_table(x) else None
+        targets = Units.of_targets(y, weight) if is_regression else None
+        if targets is not None:
+            y, noise = targets.standardize(y), noise if noise is None else (noise / targets.scale**2).clip(MIN_NOISE)
+        x = self._as_model_input(x) if inputs is None else inputs.standardize(x)
+        parts = (x, y, weight, group, np.arange(len(y)), noise)
+        rows = Rows(*(part if part is None else torch.from_numpy(part) for part in parts))  # type: ignore[arg-type]
+        rows = rows.to(torch.device("cpu"), self._dtype)
+
+        learner = self._configured(self._learner(rows))
+        is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
+        kl_weights = learner.kl_weights(rows.size) if is_auto else [check_kl_weight(self.kl_weight)]
+        training = Training(learner, rows, kl_weights, bool(self.verbose))
+        learner = training.run()
+
+        self.model_, self.route_ = learner.model, learner.route
+        self.kl_weight_, self.kl_weight_scores_ = training.best.kl_weight, training.kl_scores
+        self.n_iter_, self.loss_curve_ = training.steps, training.losses
+        self._predictor = Predictor(
+            learner.model,
+            learner.likelihood.cpu() if targets is None else None,
+            learner.num_draws,
+            new_seed(),
+            learner.route == "dense",
+            inputs,
+            targets,
+        )
+        self._calibrate(learner, rows, training.correction)
+        self._remember(learner, rows)
+
+    def _remember(self, learner: Learner, rows: Rows) -> None:
+        """Keep whatever else is needed of the training rows."""
+
+    def _calibrate(self, learner: Learner, rows: Rows, correction: Correction | None) -> None:
+        raise NotImplementedError
+
+    def _configured(self, learner: Learner) -> Learner:
+        for name, minimum in (("batch_size", 2), ("max_steps", 1), ("num_draws", 1)):
+            if getattr(self, name) is not None:
+                setattr(learner, name, check_count(name, getattr(self, name), minimum))
+        if self.learning_rate is not None:
+            if not isinstance(self.learning_rate, numbers.Real) or not 0 < float(self.learning_rate) < math.inf:
+                raise ValueError(f"learning_rate must be None or a positive number, but got {self.learning_rate!r}.")
+            learner.learning_rate = float(self.learning_rate)
+        if not all(isinstance(term, Ledger) for term in learner.added_loss_terms()):
+            raise ValueError("A kernel that adds a term to the loss is not supported. Pass its base kernel.")
+        return learner.to(torch.device(self.device))
+
+    def _inputs(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        x = validate_data(self, as_numpy(X), reset=False, **self._array_options())
+        if x.shape[1:] != self._input_shape:
+            raise ValueError(f"Each input had shape {self._input_shape} in fit, but X has shape {x.shape}. Reshape it.")
+        return self._as_model_input(x) if self._predictor.inputs is None else x
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_predictor")
+
+
+class Regressor(RegressorMixin, Estimator):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Any:
+        """Train on ``X`` and ``y`` (``n``, or ``n x T``). If this raises, an earlier fit stays as it was.
+
+        :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out.
+        :param noise: The known noise variance, in the units of ``y`` squared: a number, or one for each row, or for
+            each entry of ``y``. The default is to learn one for each target.
+        """
+        return self._fit(X, y, sample_weight, noise)
+
+    def _encode(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> tuple[Any, ...]:
+        x, y = validate_data(
+            self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=2, **self._array_options()
+        )
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
+        self.n_outputs_ = y.shape[1]
+        return x, y, _weights(sample_weight, len(x)), self._known(noise, len(x))
+
+    def _known(self, noise: Any, num_rows: int) -> np.ndarray | None:
+        if noise is None:
+            return None
+        noise, shape = np.asarray(as_numpy(noise), dtype=np.float64), (num_rows, self.n_outputs_)
+        if noise.shape not in ((), shape[:1], shape):
+            raise ValueError(f"noise must be a number, or have shape {shape[:1]} or {shape}, but has {noise.shape}.")
+        if not (np.isfinite(noise) & (noise >= 0)).all():
+            raise ValueError("noise is a variance, so it must be finite and not negative. Square a standard deviation.")
+        return np.broadcast_to(noise[:, None] if noise.ndim == 1 else noise, shape).copy()
+
+    def _calibrate(self, learner: Learner, rows: Rows, correction: Correction | None) -> None:
+        predictor = self._predictor
+        if rows.noise is not None:
+            predictor.noise, predictor.correction = rows.noise.double().mean(0), correction or Correction()
+        elif correction is not None:
+            predictor.noise, predictor.correction = torch.as_tensor(correction.noise), correction._replace(noise=0.0)
+        else:  # a network that nothing could check is given the doubt of a few rows that it cannot explain
+            doubt = min(0.5, 5 / rows.weight.sum().item()) if learner.overfits else 0
+            predictor.noise = learner.noise.detach().double().cpu().clamp_min(doubt)
+        self.noise_ = (predictor.noise.numpy() * predictor.targets.scale**2).squeeze()[()]  # type: ignore[union-attr]
+
+    def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:
+        """The full :class:`~gpytorch_baker.Prediction`, in the units of ``y``.
+
+        :param noise: The known noise variance of these rows, as for :meth:`fit`. Default: ``noise_``.
+        """
+        x = self._inputs(X)
+        return self._predictor.predict(x, self._known(noise, len(x)))
+
+    def predict(self, X: Any, return_std: bool = False, noise: Any = None) -> Any:
+        """The mean (``n``, or ``n x T``), and if asked the standard deviation of a new observation."""
+        prediction = self.predict_distribution(X, noise)
+        mean = prediction.mean.numpy()
+        return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean
+
+    def predict_interval(
+        self, X: Any, level: float = 0.95, *, observed: bool = True, noise: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """``(lower, upper)``: the central interval for a new observation, or if not ``observed`` for its mean."""
+        lower, upper = self.predict_distribution(X, noise).interval(level, observed)
+        return lower.numpy(), upper.numpy()
+
+    def sample_y(
+        self, X: Any, n_samples: int = 1, random_state: Any = 0, *, observed: bool = True, noise: Any = None
+    ) -> np.ndarray:
+        """Samples of new observations, ``n x n_samples`` or ``n x T x n_samples``, joint within blocks of 2,048 rows.
+
+        :param observed: If False, leave the noise out, which gives smooth functions.
+        """
+        x = self._inputs(X)
+        with seeded(_seed_of(random_state)):
+            samples = self._predictor.sample(
+                x, check_count("n_samples", n_samples), observed, self._known(noise, len(x))
+            )
+        return samples.squeeze(-1).movedim(0, -1).numpy()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class Classifier(ClassifierMixin, Estimator):
+    class_weight: Any
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """Train on ``X`` and the labels ``y``. If this raises, an earlier fit stays as it was.
+
+        :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out.
+        """
+        return self._fit(X, y, sample_weight)
+
+    def _encode(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> tuple[Any, ...]:
+        x, y = validate_data(self, X, y, ensure_min_samples=2, **self._array_options())
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        weight = _weights(sample_weight, len(x))
+        totals = np.bincount(labels, weight)
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            weight = weight * totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)[labels]
+        elif self.class_weight is not None:
+            weight = _weights(
+                weight * compute_class_weight(self.class_weight, classes=self.classes_, y=y)[labels], len(x)
+            )
+        self._seen = np.unique(labels[weight > 0])
+        if len(self._seen) < 2:
+            raise ValueError(
+                f"A classifier needs at least two classes, but the rows with a positive weight have only one class: "
+                f"{self.classes_[self._seen].tolist()[0]!r}."
+            )
+        return x, np.searchsorted(self._seen, labels), weight, None
+
+    def _calibrate(self, learner: Learner, rows: Rows, correction: Correction | None) -> None:
+        self._predictor.correction = correction or Correction()
+
+    def predict_distribution(self, X: Any) -> Prediction:
+        """The full :class:`~gpytorch_baker.Prediction`. It numbers the classes that had any weight in training."""
+        x = self._inputs(X)
+        return self._predictor.predict(x)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of ``classes_``, ``n x C``."""
+        seen = self.predict_distribution(X).probs.numpy()
+        probs = np.zeros((len(seen), len(self.classes_)))
+        probs[:, self._seen] = seen
+        return probs
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable class of each row."""
+        labels = self.predict_proba(X).argmax(1)
+        return self.classes_[labels]
+
+
+def as_numpy(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def _seed_of(random_state: Any) -> int:
+    return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def _weights(sample_weight: Any, num_rows: int) -> np.ndarray:
+    if sample_weight is None or isinstance(sample_weight, numbers.Real):
+        sample_weight = np.full(num_rows, 1 if sample_weight is None else sample_weight)
+    weight = check_array(as_numpy(sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weight.shape != (num_rows,):
+        raise ValueError(f"sample_weight must have shape {(num_rows,)}, one for each row, but has {weight.shape}.")
+    if (weight < 0).any():
+        raise ValueError("Negative values in data passed to `sample_weight` or `class_weight`. Use 0 to drop a row.")
+    if not weight.any():
+        raise ValueError("The weights are all zero. Give at least two rows a positive weight.")
+    return weight

@@ -1,0 +1,182 @@
+"""DKL-BN for tables and images."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import nn
+
+from ..initialization import initialize_from_data
+from ..models import DKLBN
+from ..models.dklbn import check_extractor
+from ..nn import BatchNormExtractor, temper
+from ..prediction import NoveltyScore
+from ..prediction.novelty import MAX_ROWS
+from .base import Classifier, Estimator, Regressor
+from .extractors import default_extractor
+from .kernels import own_copy, own_kernel
+from .learner import Learner, batch_of, likelihood_for
+from .net_learners import DeepKernel
+from .rows import Rows
+
+JITTER = 1e-4  # float32's, which must stay when a table is predicted in float64
+MAX_CHANNELS = 4  # of an image that has them last
+
+
+class _DKLBN(Estimator):
+    extractor: BatchNormExtractor | None
+    kernel: Kernel | None
+    mean: Mean | None
+    num_inducing: int
+
+    def _array_options(self) -> dict[str, Any]:
+        return {"dtype": "numeric", "allow_nd": True}
+
+    def _is_table(self, x: np.ndarray) -> bool:
+        if self.extractor is None:
+            return x.ndim == 2
+        check_extractor(self.extractor)
+        return x.ndim == 2 and len(self.extractor.input_shape or ()) < 2 and not self._takes_indices()
+
+    def _takes_indices(self) -> bool:
+        return self.extractor is not None and any(isinstance(m, nn.Embedding) for m in self.extractor.modules())
+
+    def _as_model_input(self, x: np.ndarray) -> np.ndarray:
+        """Images as real numbers, ``n x C x H x W``."""
+        if self.extractor is not None:
+            is_grey = self.extractor.input_shape == (1, *x.shape[1:])
+        elif x.ndim > 4 or (x.ndim == 4 and x.shape[3] <= MAX_CHANNELS < x.shape[1]):
+            raise ValueError(
+                f"Images must have shape n x channels x height x width, but X has {x.shape}. If the channels come "
+                "last, pass X.transpose(0, 3, 1, 2); for other shapes, pass an extractor."
+            )
+        else:
+            is_grey = x.ndim == 3
+        if self._takes_indices():
+            return x if x.dtype.kind == "f" else x.astype(np.int64)
+        return (x[:, None] if is_grey else x).astype(np.float32, copy=False)
+
+    def _learner(self, rows: Rows) -> Learner:
+        likelihood, count = likelihood_for(rows, 0.5)
+        extractor = own_copy("extractor", self.extractor, BatchNormExtractor)
+        model = DKLBN(
+            extractor or default_extractor(rows.x.shape[1:], count),
+            self.num_inducing,
+            num_outputs=count,
+            kernel=None if self.kernel is None else own_kernel(self.kernel, batch_of(count)),
+            mean=own_copy("mean", self.mean, Mean),
+        ).float()
+        temper(model, rows.size)
+        initialize_from_data(
+            model, rows.x, rows.y.squeeze(-1), likelihood=copy.deepcopy(likelihood)
+        )  # its noise stays high
+        model.base_strategy.jitter_val = JITTER
+        rate = 0.001 if self.extractor is not None else 0.01 if rows.x.dim() == 2 else 0.003  # one's own may be trained
+        return DeepKernel(model, likelihood.float(), rows, rate)
+
+    def _remember(self, learner: Learner, rows: Rows) -> None:
+        sample = rows.x[torch.randperm(rows.size)[:MAX_ROWS]].to(learner.device)
+        self._novelty = NoveltyScore(learner.model, sample, learner.likelihood)
+        self._novelty.model = learner.model  # so that a pickle holds the weights once
+
+    def novelty_score(self, X: Any) -> np.ndarray:
+        """One number for each input, higher for stranger ones. See :class:`~gpytorch_baker.NoveltyScore`."""
+        x = self._inputs(X)
+        rows = self._predictor.tensor(x)
+        return self._novelty(rows.float() if rows.is_floating_point() else rows).numpy(force=True)
+
+
+class DKLBNRegressor(Regressor, _DKLBN):
+    r"""A :class:`~gpytorch_baker.models.DKLBN` for regression, on rows or on images (``n x C x H x W``, or ``n x H x W``).
+
+    Held-out rows say when to stop, and calibrate its variance. ``kl_weight`` is the ELBO's ``beta``.
+    :mod:`gpytorch_baker.estimators` describes the other parameters.
+
+    :param extractor: Your own ``BatchNormExtractor``, which is copied. It gets rows standardized, unless it has an
+        ``nn.Embedding`` or the ``input_shape`` of an image; it gets images as they are.
+    :param kernel: Your own, on the extractor's features, of which the default has 16. Default: RBF.
+    :param mean: Your own, on the features too. Default: a constant.
+    :param num_inducing: The number of inducing points.
+
+    >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
+    >>> model = DKLBNRegressor(random_state=0).fit(x, x.sin().ravel())
+    >>> mean, std = model.predict([[1.57]], return_std=True)
+    >>> mean.round(1)
+    array([1.])
+    """
+
+    def __init__(
+        self,
+        extractor: BatchNormExtractor | None = None,
+        *,
+        kernel: Kernel | None = None,
+        mean: Mean | None = None,
+        num_inducing: int = 64,
+        kl_weight: float | str = "auto",
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        max_steps: int | None = None,
+        num_draws: int | None = None,
+        device: Any = "cpu",
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.extractor = extractor
+        self.kernel = kernel
+        self.mean = mean
+        self.num_inducing = num_inducing
+        self.kl_weight = kl_weight
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.max_steps = max_steps
+        self.num_draws = num_draws
+        self.device = device
+        self.verbose = verbose
+        self.random_state = random_state
+
+
+class DKLBNClassifier(Classifier, _DKLBN):
+    r"""A :class:`~gpytorch_baker.models.DKLBN` under a softmax, on rows or on images.
+
+    The parameters are those of :class:`DKLBNRegressor`, and ``class_weight``.
+
+    >>> model = DKLBNClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
+    >>> model.predict([[0.5], [8.5]]).tolist()
+    ['low', 'high']
+    >>> model.novelty_score([[2], [40]]) > 3
+    array([False,  True])
+    """
+
+    def __init__(
+        self,
+        extractor: BatchNormExtractor | None = None,
+        *,
+        kernel: Kernel | None = None,
+        mean: Mean | None = None,
+        num_inducing: int = 64,
+        class_weight: Any = None,
+        kl_weight: float | str = "auto",
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        max_steps: int | None = None,
+        num_draws: int | None = None,
+        device: Any = "cpu",
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.extractor = extractor
+        self.kernel = kernel
+        self.mean = mean
+        self.num_inducing = num_inducing
+        self.class_weight = class_weight
+        self.kl_weight = kl_weight
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.max_steps = max_steps
+        self.num_draws = num_draws
+        self.device = device
+        self.verbose = verbose
+        self.random_state = random_state

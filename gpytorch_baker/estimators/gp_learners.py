@@ -1,0 +1,220 @@
+"""The three routes of a GP: dense, streaming and variational."""
+
+import math
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import BernoulliLikelihood, FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
+from gpytorch.means import ConstantMean, Mean
+from gpytorch.models import ApproximateGP, ExactGP
+from gpytorch.variational import NaturalVariationalDistribution
+from torch import Tensor
+from torch.distributions import Normal
+from torch.optim import Optimizer
+
+from .._ledger import log_prior
+from .._rows import Chunk
+from ..mlls import StreamingMarginalLogLikelihood
+from ..models import LowRankGP
+from ..variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
+from .dense import log_density
+from .learner import Learner, batch_of, likelihood_for
+from .propagation import Sites, propagate
+from .rows import Rows
+
+FINAL_BATCH_SIZE = 1600
+NATURAL_STEP = 0.3
+DAMPING = 0.6
+
+
+class DenseGP(ExactGP):
+    """An exact GP. Several targets are its batch."""
+
+    def __init__(self, x: Tensor, y: Tensor, likelihood: Likelihood, kernel: Kernel, mean: Mean | None) -> None:
+        super().__init__(x, y.squeeze(0), likelihood)
+        self.mean_module = ConstantMean(batch_shape=batch_of(len(y))) if mean is None else mean
+        self.covar_module = kernel
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        mean = self.mean_module(x)
+        if self.train_targets.dim() > 1:
+            mean = mean.expand(len(self.train_targets), -1)
+        return MultivariateNormal(mean, self.covar_module(x))
+
+
+class SparseGP(ApproximateGP):
+    """A variational GP whose outputs share their inducing points."""
+
+    def __init__(self, points: Tensor, num_outputs: int, kernel: Kernel, mean: Mean) -> None:
+        distribution = NaturalVariationalDistribution(len(points), batch_shape=batch_of(num_outputs))
+        strategy = CopulaVariationalStrategy(self, points, distribution, jitter_val=1e-6)
+        if num_outputs > 1:
+            strategy = CopulaIndependentMultitaskVariationalStrategy(strategy, num_outputs)
+        super().__init__(strategy)
+        self.mean_module, self.covar_module = mean, kernel
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+class Dense(Learner):
+    """The exact marginal likelihood: of random subsets of the rows at first, and of all of them at the end."""
+
+    route = "dense"
+    max_final_steps = 30
+    num_draws = 8
+
+    def use(self, rows: Rows, is_final: bool = False) -> None:
+        if is_final:
+            num_outputs = self.model.train_targets.shape[:-1].numel()
+            self.batch_size = max(self.batch_size, int(FINAL_BATCH_SIZE / num_outputs ** (1 / 3)))
+
+
+class DenseRegression(Dense):
+    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None) -> None:
+        likelihood = likelihood_for(rows, 0.1, is_batched=True)[0]
+        super().__init__(DenseGP(rows.x, rows.y.mT, likelihood, kernel, mean), likelihood)
+
+    def _noise(self, rows: Rows) -> Tensor:
+        """Of one observation in each row, ``T x n``."""
+        return (self.noise if rows.noise is None else rows.noise).expand_as(rows.y).mT
+
+    def fit_term(self, batch: Rows) -> Tensor:
+        prior, noise = self.model.forward(batch.x), self._noise(batch)
+        density = log_density(prior.covariance_matrix, noise / batch.weight, batch.y.mT - prior.mean)[0]
+        return density.sum() + _power_term(noise, batch.weight)
+
+    def condition(self, rows: Rows) -> None:
+        rows = rows.to(self.device)
+        self.model.set_train_data(rows.x, rows.y.mT.squeeze(0), strict=False)
+        if rows.noise is not None or (rows.weight != 1).any():
+            self.model.likelihood = _fixed_noise((self._noise(rows) / rows.weight).squeeze(0))
+
+
+class DenseClassification(Dense):
+    """Expectation propagation, one sweep for each step. The fitted model is a regression on the sites."""
+
+    learning_rate = 0.15
+    precision: Tensor
+    shift: Tensor
+
+    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None) -> None:
+        signs = _signs(rows, rows.num_classes).mT
+        super().__init__(DenseGP(rows.x, signs, GaussianLikelihood(), kernel, mean), BernoulliLikelihood())
+        self.num_classes = rows.num_classes
+        self.register_buffer("precision", 0.3 * rows.weight.expand_as(signs))
+        self.register_buffer("shift", 1.5 * self.precision * signs)
+
+    def fit_term(self, batch: Rows) -> Tensor:
+        prior, sites = self.model.forward(batch.x), self._sites(batch)
+        signs = _signs(batch, self.num_classes).mT
+        value, better = propagate(prior.covariance_matrix, prior.mean, signs, batch.weight, sites)
+        self.precision[:, batch.place], self.shift[:, batch.place] = map(torch.lerp, sites, better, [DAMPING] * 2)
+        return value.sum()
+
+    def _sites(self, rows: Rows) -> Sites:
+        return Sites(self.precision[:, rows.place], self.shift[:, rows.place])
+
+    def condition(self, rows: Rows) -> None:
+        rows = rows.to(self.device)
+        for _ in range(3 if rows.size > self.batch_size else 0):  # the sites have only met parts of the rows
+            self.fit_term(rows)
+        precision, shift = (part.squeeze(0) for part in self._sites(rows))
+        self.model.set_train_data(rows.x, shift / precision, strict=False)
+        self.model.likelihood = _fixed_noise(1 / precision)
+
+
+class _ScaledNoiseGP(LowRankGP):
+    """Its fixed noise is multiplied by that of a second likelihood, which is learned."""
+
+    factor: GaussianLikelihood
+
+    def terms(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+        features, residual, noise = super().terms(chunk)
+        return features, residual, noise * self.factor.noise
+
+
+class Streaming(Learner):
+    """The exact marginal likelihood of a feature kernel, over all rows in each step."""
+
+    route = "streaming"
+    batch_size = 2**62
+    period = 10
+    max_final_steps = 20
+    num_draws = 16
+
+    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None) -> None:
+        likelihood = likelihood_for(rows, 0.1 if rows.noise is None else 1.0)[0].requires_grad_(rows.noise is None)
+        super().__init__(_ScaledNoiseGP(rows.x, rows.y[:, 0], GaussianLikelihood(), kernel, mean=mean), likelihood)
+        self.model.factor = likelihood
+        self.use(rows)
+
+    def use(self, rows: Rows, is_final: bool = False) -> None:
+        rows = rows.to(self.device)
+        self.model.set_train_data(rows.x, rows.y[:, 0], strict=False)
+        self.model.likelihood = _fixed_noise((1 if rows.noise is None else rows.noise[:, 0]) / rows.weight)
+
+    def loss(self, batch: Rows, num_rows: int, num_data: float) -> Tensor:
+        objective = StreamingMarginalLogLikelihood(self.model.likelihood, self.model)() * num_rows
+        return -(objective + _power_term(self.noise, batch.weight)) / num_data
+
+    def condition(self, rows: Rows) -> None:
+        self.use(rows)
+        noise = _fixed_noise(self.model.likelihood.noise * self.noise)
+        old = self.model
+        self.model = LowRankGP(old.train_inputs[0], old.train_targets, noise, old.covar_module, mean=old.mean_module)
+
+
+class Variational(Learner):
+    """The ELBO on minibatches. q(u) takes natural-gradient steps, so that it keeps up with the kernel."""
+
+    num_draws = 16
+
+    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None, num_inducing: int) -> None:
+        likelihood, count = (
+            BernoulliLikelihood() if rows.num_classes else likelihood_for(rows, 0.1)[0],
+            rows.num_outputs,
+        )
+        mean = ConstantMean(batch_shape=batch_of(count)) if mean is None else mean
+        size = min(num_inducing, int(rows.group.max()) + 1)
+        super().__init__(SparseGP(rows.x[:size].clone(), count, kernel, mean), likelihood)
+        self.model.likelihood = likelihood
+        self.num_classes = rows.num_classes
+
+    def _log_probs(self, output: MultivariateNormal, batch: Rows) -> Tensor:
+        if not self.num_classes:
+            return super()._log_probs(output, batch)
+        signs = _signs(batch, self.num_classes)
+        margins = Normal(output.mean.view_as(signs) * signs, output.stddev.view_as(signs))
+        return self.likelihood.quadrature(torch.special.log_ndtr, margins).sum(-1)
+
+    def optimizers(self, num_data: float) -> list[Optimizer]:
+        named = dict(self.model.named_parameters())
+        points = [named.pop(name) for name in list(named) if name.endswith("inducing_points")]
+        natural = [named.pop(name) for name in list(named) if "natural_" in name]
+        groups = [{"params": named.values()}, {"params": points, "lr": 0.1 * self.learning_rate}]
+        return [
+            torch.optim.Adam(groups, self.learning_rate, betas=(0.8, 0.95)),  # type: ignore[arg-type]
+            torch.optim.SGD(natural, NATURAL_STEP * num_data),
+        ]
+
+    def penalty(self) -> Tensor:
+        return self.model.variational_strategy.kl_divergence().sum() - log_prior(self)
+
+
+def _signs(rows: Rows, num_classes: int) -> Tensor:
+    """1 where a row is of a class and -1 where it is not, ``n x T``. Of two classes, only the second has a column."""
+    signs = 2 * torch.nn.functional.one_hot(rows.y, num_classes).to(rows.x) - 1
+    return signs[:, 1:] if num_classes == 2 else signs
+
+
+def _power_term(noise: Tensor, weight: Tensor) -> Tensor:
+    r""":math:`\sum \log N(y \mid f, s)^w - \log N(y \mid f, s / w)`, which does not depend on :math:`y - f`."""
+    return 0.5 * ((1 - weight) * (2 * math.pi * noise).log() - weight.log()).sum()
+
+
+def _fixed_noise(noise: Tensor) -> FixedNoiseGaussianLikelihood:
+    likelihood = FixedNoiseGaussianLikelihood(torch.ones_like(noise))
+    likelihood.noise_covar.noise = noise.detach()  # the constructor would round small values up
+    return likelihood

@@ -1,0 +1,81 @@
+"""Models with a network in them. Both can overfit, so held-out rows tell them when to stop."""
+
+from collections.abc import Sequence
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._ledger import log_prior
+from ..models import DKLBN
+from ..nn import collect_statistics
+from ..nn.tempering import default_kl_weight
+from .learner import Learner
+from .rows import Rows
+
+HEAD_RATE = 0.02  # for the few parameters that must travel far: a likelihood's, and a GP's
+WEIGHT_DECAY = 0.01
+
+
+class Network(Learner):
+    """A BaKer-Net's ELBO, under one draw for each step."""
+
+    learning_rate = 0.01
+    batch_size = 256
+    period = 50
+    patience = 4
+    max_steps = 4000
+    overfits = True
+
+    def __init__(self, model: nn.Module, likelihood: Likelihood, num_data: int) -> None:
+        super().__init__(model, likelihood)
+        self._bearable = default_kl_weight(model, num_data)
+
+    def kl_weights(self, num_data: int) -> Sequence[float]:
+        return [min(1.0, self._bearable * factor) for factor in (1, 0.1)][: len(super().kl_weights(num_data))]
+
+    def optimizers(self, num_data: float) -> list[Optimizer]:
+        groups = [{"params": self.model.parameters()}, {"params": self.likelihood.parameters(), "lr": HEAD_RATE}]
+        return [torch.optim.Adam(groups, self.learning_rate, betas=(0.9, 0.99), fused=True)]
+
+
+class DeepKernel(Learner):
+    """DKL-BN's ELBO. The KL weight is its ``beta``."""
+
+    model: DKLBN
+    period = 50
+    patience = 4
+    max_steps = 4000
+    overfits = True
+    beta = 1.0
+
+    def __init__(self, model: DKLBN, likelihood: Likelihood, rows: Rows, learning_rate: float) -> None:
+        super().__init__(model, likelihood)
+        self.learning_rate = learning_rate
+        self.batch_size = min(256 if rows.x.dim() == 2 else 64, max(rows.size // 4, 8))
+
+    def warmed(self, step: int) -> float:
+        """Small steps at first, since a noisy target has been learned before the full rate is reached."""
+        return min(1.0, 0.2 + step / 300)
+
+    def set_kl_weight(self, weight: float) -> None:
+        self.beta = weight
+
+    def optimizers(self, num_data: float) -> list[Optimizer]:
+        network = list(self.model.extractor.parameters())
+        known = set(network)
+        groups = [
+            {"params": [p for p in network if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
+            {"params": [p for p in network if p.dim() <= 1]},
+            {"params": [p for p in self.parameters() if p not in known], "lr": 2 * HEAD_RATE},
+        ]
+        return [torch.optim.AdamW(groups, self.learning_rate, betas=(0.9, 0.99), weight_decay=0, fused=True)]
+
+    def penalty(self) -> Tensor:
+        return self.beta * self.model.variational_strategy.kl_divergence().sum() - log_prior(self)
+
+    def condition(self, rows: Rows) -> None:
+        x = rows.x[torch.randperm(rows.size)[: self.model.extractor.num_draws * self.batch_size]]
+        x = x if len(x) > 2 else x.repeat_interleave(2, 0)
+        collect_statistics(self.model.extractor, x.to(self.device), batch_size=min(self.batch_size, len(x) - 1))

@@ -1,0 +1,210 @@
+"""The training loop that all estimators share."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.likelihoods import BernoulliLikelihood
+from linear_operator.utils.errors import NanError, NotPSDError
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .._checks import warn
+from .._host import replicate
+from ..draws import random_modules, redraw
+from ..prediction import predict
+from .calibration import TOLERANCE, Correction, Verdict, judge, moments_of
+from .learner import Learner
+from .rows import Rows
+
+MAX_FAILURES = 8
+JUDGING_DRAWS = 6
+FIRST_PERIOD = 8
+FAILURES = (NotPSDError, NanError, FloatingPointError, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
+
+
+class Checkpoint(NamedTuple):
+    state: dict[str, Any]
+    kl_weight: float
+    steps: int = 0
+    score: float = math.inf
+    verdict: Verdict | None = None
+
+
+class Training:
+    """Trains a learner in two stages.
+
+    1. For each KL weight in turn, Adam runs at a constant rate until progress stops. If there is a weight to choose, or
+       the learner can overfit, some rows are held out, and the next weight must beat the last on them.
+    2. From the best state, the rate falls to zero on all rows.
+
+    Progress is read from parameters that are averaged over a period, which removes most of the noise of the steps.
+
+    :param kl_weights: The candidates, the most cautious first.
+    """
+
+    def __init__(self, learner: Learner, rows: Rows, kl_weights: Sequence[float], verbose: bool = False) -> None:
+        self.learner, self.rows, self.kl_weights = learner, rows, kl_weights
+        self.steps = self.failures = 0
+        self.losses: list[float] = []
+        self.kl_scores: dict[float, float] = {}
+        self.best = Checkpoint(self._state(), kl_weights[0])
+        self._good = self.best.state
+        self._verbose = verbose
+
+    def run(self) -> Learner:
+        """Train, and return a copy of the learner that is ready to predict. Ctrl-C ends the training early."""
+        with tqdm(unit=" steps", disable=not self._verbose) as self._bar:
+            try:
+                self._search()
+                self._anneal()
+            except KeyboardInterrupt:
+                if not self.best.steps:
+                    self.best = self.best._replace(state=self._state())
+                warn(f"Training was interrupted after {self.steps} steps. The estimator holds the best model so far.")
+            self._bar.set_description(f"kl_weight {self.best.kl_weight:.3g}")
+        return self._ready(self.best, self.rows)
+
+    @property
+    def correction(self) -> Correction | None:
+        """What the held-out rows ask for, unless the model is a GP of one piece at full KL weight."""
+        is_needed = self.learner.overfits or self.best.kl_weight < 1 or self.rows.num_classes > 2
+        return self.best.verdict.correction if is_needed and self.best.verdict else None
+
+    def _search(self) -> None:
+        is_judged = self.learner.overfits or len(self.kl_weights) > 1 or self.rows.num_classes > 2
+        rows, held = self.rows.hold_out() if is_judged else (self.rows, None)
+        for weight in self.kl_weights if held is not None else self.kl_weights[:1]:
+            is_first = not self.kl_scores
+            self._bar.set_description(f"trying kl_weight {weight:.3g}")
+            found = self._converge(rows, held, weight, is_first)
+            if held is None:
+                return
+            verdict = found.verdict or self._judge(found, rows, held)
+            self.kl_scores[weight] = verdict.loss
+            if not is_first and not verdict.beats(self.best.verdict):  # type: ignore[arg-type]
+                return
+            self.best = found._replace(verdict=verdict, steps=found.steps + (0 if is_first else self.best.steps))
+
+    def _converge(self, rows: Rows, held: Rows | None, weight: float, is_first: bool) -> Checkpoint:
+        learner = self.learner
+        batches = self._begin(rows, weight)
+        period = min(max(learner.period, rows.size // learner.batch_size // 2), 4 * learner.period)
+        best, steps, last_progress, bar = Checkpoint(self._good, weight), 0, 0, math.inf
+        while steps - last_progress < max(learner.patience * period, 0.5 * last_progress):
+            if not is_first and not learner.overfits and steps >= self.best.steps:
+                break  # a GP at a low weight creeps on for long, and what it gains there is overfitting
+            if steps >= learner.max_steps:
+                message = f"Training was still making progress after {steps} steps. Raise max_steps for a better fit."
+                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+                break
+            early = max(steps // 2, FIRST_PERIOD) if learner.overfits else period  # noisy data is overfitted at once
+            count = min(period, early, learner.max_steps - steps)
+            rates = [learner.warmed(step) if is_first else 1.0 for step in range(steps, steps + count)]
+            steps += len(rates)
+            state, loss = self._period(rows, batches, rates)
+            current = Checkpoint(state, weight, steps, loss)
+            if held is not None and learner.overfits:
+                verdict = self._judge(current, rows, held)
+                current = current._replace(score=verdict.loss, verdict=verdict)
+            if current.score < bar:
+                last_progress, bar = steps, current.score - TOLERANCE * rows.num_outputs**0.5
+            if current.score < best.score or current.verdict is None:
+                best = current
+                self.best = best if is_first else self.best
+        return best
+
+    def _anneal(self) -> None:
+        learner = self.learner
+        self._bar.set_description("finishing")
+        batches = self._begin(self.rows, self.best.kl_weight, is_final=True)
+        count = max(
+            self.best.steps // 2, 1 if learner.overfits else 2 * learner.period, self.rows.size // learner.batch_size
+        )
+        count = min(count, learner.max_steps, learner.max_final_steps)
+        rates = torch.linspace(learner.warmed(self.best.steps), 0, count + 1)[:-1]
+        for part in rates.split(learner.period):
+            self._period(self.rows, batches, part.tolist())
+        self.best = self.best._replace(state=self._state())
+
+    def _begin(self, rows: Rows, weight: float, is_final: bool = False) -> Iterator[Rows]:
+        self.learner.set_kl_weight(weight)
+        self.learner.use(rows, is_final)
+        self._good = self.best.state
+        self._restart(rows)
+        return rows.batches(self.learner.batch_size)
+
+    def _restart(self, rows: Rows) -> None:
+        self.learner.load_state_dict(self._good)
+        self.learner.train()
+        redraw(self.learner)
+        self._num_data = rows.weight.sum().item()
+        self._optimizers = self.learner.optimizers(self._num_data)
+        self._groups = [(group, group["lr"]) for each in self._optimizers for group in each.param_groups]
+
+    def _period(self, rows: Rows, batches: Iterator[Rows], rates: list[float]) -> tuple[dict[str, Any], float]:
+        """Take a step at each relative rate. After a failure, go back and take them again at half the size."""
+        while True:
+            try:
+                return self._steps(rows, batches, rates)
+            except (*FAILURES, ValueError) as error:
+                if not isinstance(error, FAILURES) and not self.steps:
+                    raise  # no step has been taken, so it is about the model, and not about a NaN in it
+                self.failures += 1
+                if self.failures > MAX_FAILURES:
+                    raise RuntimeError(
+                        f"Training failed {self.failures} times, though the step was halved each time ({error}). Lower "
+                        "learning_rate; check that your kernel, mean and extractor give finite values and that the "
+                        "kernel is positive definite; if you gave noise=, raise it."
+                    ) from error
+                self._restart(rows)
+
+    def _steps(self, rows: Rows, batches: Iterator[Rows], rates: list[float]) -> tuple[dict[str, Any], float]:
+        """The state with its parameters averaged over the steps, and the mean loss."""
+        start, total = self._state(), 0.0
+        named = dict(self.learner.named_parameters(remove_duplicate=False))
+        sums = {parameter: torch.zeros_like(parameter) for parameter in named.values()}
+        for rate in rates:
+            self.learner.zero_grad()
+            loss = self.learner.loss(next(batches).to(self.learner.device), rows.size, self._num_data)
+            loss.backward()
+            if not torch.stack([loss, *(p.grad.sum() for p in sums if p.grad is not None)]).isfinite().all():
+                raise FloatingPointError("the loss or its gradient is not finite")
+            self._good = start
+            for group, initial in self._groups:
+                group["lr"] = initial * rate / 2**self.failures
+            for optimizer in self._optimizers:
+                optimizer.step()
+            for parameter, each in sums.items():
+                each += parameter.detach()
+            total += loss.item()
+            self.steps += 1
+            self._bar.update()
+        self.losses.append(total / len(rates))
+        self._bar.set_postfix(loss=self.losses[-1])
+        averages = {name: sums[p] / len(rates) for name, p in named.items() if p.requires_grad}
+        return self._state(averages), self.losses[-1]
+
+    def _state(self, changes: dict[str, Tensor] | None = None) -> dict[str, Any]:
+        state = copy.deepcopy(self.learner.state_dict())
+        state.update(changes or {})
+        return state
+
+    def _ready(self, checkpoint: Checkpoint, rows: Rows) -> Learner:
+        learner = replicate(self.learner)
+        learner.load_state_dict(checkpoint.state)
+        learner.set_kl_weight(checkpoint.kl_weight)
+        with torch.no_grad():
+            learner.condition(rows)
+        return learner.eval()
+
+    def _judge(self, checkpoint: Checkpoint, rows: Rows, held: Rows) -> Verdict:
+        learner = self._ready(checkpoint, rows)
+        stored = (module.max_draws or JUDGING_DRAWS for module in random_modules(learner))
+        prediction = predict(learner.model, held.x.to(learner.device), num_draws=min([JUDGING_DRAWS, *stored]))
+        latent = moments_of(prediction, learner.route == "dense")
+        return judge(latent, held, isinstance(learner.likelihood, BernoulliLikelihood))
