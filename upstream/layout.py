@@ -1,0 +1,125 @@
+"""What goes into the patch, and where. Names are dotted paths, and patterns are :mod:`fnmatch`'s."""
+
+from fnmatch import fnmatchcase
+
+OURS = "gpytorch_baker"
+
+# Each of GPyTorch's packages, and what it gains. Whatever these need comes along.
+PUBLIC = {
+    "gpytorch": ["Frozen", "Prediction", "freeze", "initialize_from_data", "kl_divergence", "predict", "redraw"],
+    "gpytorch.bridges": ["bridge.Bridge", "bridge.KLTerms", "draws.RandomModule"],
+    "gpytorch.copulas": ["copulas.*"],
+    "gpytorch.kernels": ["kernels.BaKerKernel"],
+    "gpytorch.mlls": ["mlls.MonteCarloObjective"],
+    "gpytorch.variational": ["variational.CopulaVariationalStrategy"],
+}
+
+# The module that a definition moves to. The first match counts, and {} is the last part of its present module.
+HOMES = {
+    f"{OURS}.settings.*Warning": "gpytorch.utils.warnings",
+    f"{OURS}.settings.*": "gpytorch.settings",
+    f"{OURS}.copulas.FAMILIES": "gpytorch.copulas.families",
+    f"{OURS}.copulas.*": "gpytorch.copulas.{}",
+    **{
+        f"{OURS}.{name}.*": "gpytorch.bridges.{}"
+        for name in ("bridge", "draws", "spectra", "_gaussian_pair", "_ledger")
+    },
+    f"{OURS}.kernels.*": "gpytorch.kernels.{}",
+    f"{OURS}.mlls.*": "gpytorch.mlls.{}",
+    f"{OURS}.variational.mixin.*": "gpytorch.variational._copula_kl",
+    f"{OURS}.variational.*": "gpytorch.variational.copula_variational_strategy",
+    f"{OURS}.prediction.*": "gpytorch.prediction.{}",
+    f"{OURS}.likelihoods.*": "gpytorch.prediction._likelihoods",
+    f"{OURS}.initialization.*": "gpytorch.initialization",
+    f"{OURS}._host.*": "gpytorch.utils._data",
+    f"{OURS}.operators.*": "gpytorch.utils.feature_operators",
+    f"{OURS}.*": "gpytorch.utils.{}",
+    "conftest.*": "test.conftest",
+    "tests.test_baker_kernel.*": "test.kernels.test_baker_kernel",
+    "tests.test_low_rank.*": "test.kernels.test_feature_kernel",
+    "tests.test_objectives.*": "test.variational.test_copula_variational_strategy",
+    "tests.test_shipped_contracts.*Strategy*": "test.variational.test_copula_variational_strategy",
+    "tests.test_shipped_contracts.*": "test.kernels.test_baker_kernel",
+    "tests.test_copulas.*": "test.copulas.test_copulas",
+    "tests.test_gradients.*": "test.mlls.test_monte_carlo",
+    "tests.test_initialization.*": "test.test_initialization",
+    "tests.test_prediction.*": "test.test_prediction",
+    "tests.*": "test.bridges.{}",
+}
+
+# What stays here although the exported code names it. The branches that only it could take are removed.
+LEFT_OUT = (
+    f"{OURS}.models.*",
+    f"{OURS}.nn.*",
+    f"{OURS}.prediction.exported.*",  # torch.export, which leans on torch's private parts
+    f"{OURS}.prediction.tracing.*",
+    f"{OURS}._host.is_traced",
+    f"{OURS}._host.for_any_gpytorch",
+)
+LEFT_OUT_ATTRIBUTES = ("as_rows", "inducing_space", "row_dim", "returning", "_exported_members")
+LEFT_OUT_WORDS = ("DKL-BN", "as_rows", r"torch\.export")
+
+# The packages that each of these imports inside its functions, since they may be half loaded when it is.
+DEFERRED = {
+    "gpytorch.mlls": ("bridges", "kernels", "models", "variational"),
+    "gpytorch.utils": ("bridges", "kernels", "likelihoods", "mlls", "models", "variational"),
+}
+
+# A test of these modules goes along unless it needs a part that stays here, or is or needs one of NOT_IN_TESTS.
+TESTS = (
+    "baker_kernel",
+    "bridge",
+    "copulas",
+    "draws",
+    "gradients",
+    "initialization",
+    "low_rank",
+    "objectives",
+    "prediction",
+    "shipped_contracts",
+    "spectra",
+)
+NOT_IN_TESTS = (
+    "benchmarks*",
+    "tests.cases*",
+    "hypothesis*",  # this and the next two are no dependencies of GPyTorch
+    "pyvinecopulib*",
+    "statsmodels*",
+    "pathlib*",  # reads this repository's files
+    "subprocess*",
+    # The slow ones.
+    "*.test_awkward_data",
+    "*.test_both_gradients_have_the_same_mean",
+    "*.test_couple_and_its_gradients_into_the_tails",
+    "*.test_float32_at_low_noise",
+    "*.test_gradcheck",
+    "*.test_many_gradients_on_one_draw_warn",
+    "*.test_one_set_of_draws_per_step",
+    "*.test_successive_draws_follow_the_posterior",
+    "*.test_the_control_variate_*",
+    "*.test_the_prior_against_the_classic_kernel",
+)
+SEED_FIXTURE = "conftest._seed"
+
+NOTEBOOK = ("tutorials/01_nonstationary_kernel.ipynb", "examples/01_Exact_GPs/BaKer_GP_Regression.ipynb")
+
+# Wording that suits only a separate package. A pattern that no longer matches does no harm.
+WORDING = {
+    r"  # type: ignore\[.*?\]": "",
+    r", unless the model has a ``row_dim``": "",
+    r"  # .*exported graph.*": "",
+    r"[Tt]his package's kernels and networks": "kernels with a bridge",
+    r"this package's warnings": "the warnings about draws",
+    r"GPyTorch's (``\w+Strategy``)": r"A \1",
+    r"all stored sets of batch-norm statistics; else ": "",
+    r"sets of batch-norm statistics\. ": "draws. ",
+    r"Ask for fewer, or build the extractor with [^\"]*": "Ask for fewer.",
+    r"\s+Batch-norm statistics are taken in their stored order\.": "",
+    r";\s+batch-norm statistics move on to the next stored set": "",
+    r", but for the parts of it that ask for :func:`backbone_precision`": "",
+    r" +extractors = nn\.ModuleList\(\[\]\)\n(.*)set\((.*)\) - set\(extractors\.modules\(\)\)": r"\1\2",
+}
+
+
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
