@@ -75,6 +75,8 @@ def warn_of_inducing_points(model: nn.Module) -> None:
 
 def _run(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Send the inputs through the model alone: a stock GP's ``__call__`` adds its training or inducing points."""
+    if hasattr(model, "transform_inputs"):  # in eval mode, a BoTorch model's forward leaves this out
+        inputs = tuple(map(model.transform_inputs, inputs))  # type: ignore[arg-type]
     evaluate(model.forward(*inputs) if is_stock_gp(model) else model(*inputs))
 
 

@@ -1,0 +1,165 @@
+"""An exact GP under K draws at once.
+
+Tensors here have the batch shape ``... x K x batch_shape x (m)``: the draws stand just left of the hyperparameters'
+batch dimensions, so that the model's own modules broadcast over them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from botorch.models import SingleTaskGP
+from gpytorch.distributions import MultivariateNormal
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+from .._host import replicate
+from ..bridge import bridges
+from ..draws import random_modules
+from ..nn import BatchNormExtractor
+
+MAX_EAGER_SIZE = 256  # the covariance of more points than this is computed only if it is read
+
+
+class Prior:
+    """A private copy of a model in eval mode, under K draws. Later changes to the model do not reach it.
+
+    :param batch_shape: ``K x batch_shape x (m)``
+    """
+
+    def __init__(self, model: SingleTaskGP, batch_shape: torch.Size) -> None:
+        self.model = replicate(model).requires_grad_(False)
+        self.batch_shape = batch_shape
+        for module in random_modules(self.model):
+            module.hold()
+            if isinstance(module, BatchNormExtractor):
+                module.accelerate()
+        for bridge in bridges(self.model):
+            if bridge.is_random:
+                bridge.noise = bridge.draw_set(batch_shape[0])
+
+    def embed(self, x: Tensor) -> Tensor:
+        """What the mean and the kernel see of the transformed inputs ``x``, under each draw."""
+        if not hasattr(self.model, "extractor"):
+            return expand(x, self.batch_shape)
+        num_draws, dim = self.batch_shape[0], -len(self.batch_shape) - 2
+        features = self.model.extractor.first_draws(expand(x, (1,) * len(self.batch_shape)), num_draws)
+        # The inputs have a dimension for the draws too, usually of size 1: draw k takes the k-th.
+        return expand(features, self.batch_shape).diagonal(dim1=0, dim2=dim).movedim(-1, dim)
+
+    def mean(self, z: Tensor) -> Tensor:
+        return self.model.mean_module(z)
+
+    def covariance(self, z: Tensor, other: Tensor | None = None) -> Tensor:
+        return self.model.covar_module(z, other).to_dense().double()
+
+    def noise(self, x: Tensor, known: Tensor | None = None) -> Tensor:
+        """The noise variance at the rows of ``x``: ``known`` and what is learned on top, or else the likelihood's."""
+        if known is not None:
+            return known + getattr(self.model.likelihood, "second_noise", 0.0)
+        zeros = x.new_zeros(x.shape[:-1])
+        observed = self.model.likelihood(MultivariateNormal(zeros, DiagLinearOperator(zeros)), x)
+        return observed.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2)
+
+
+class Conditional:
+    r"""A :class:`Prior` given the targets ``y`` at ``x``, through :math:`L L^T = K + \text{diag(noise)}` in float64."""
+
+    def __init__(self, prior: Prior, x: Tensor, y: Tensor, noise: Tensor) -> None:
+        self.prior, self.noise = prior, noise
+        self.points = expand(prior.embed(x), noise.shape[:-1])
+        self.factor = psd_safe_cholesky(prior.covariance(self.points) + noise.diag_embed())
+        self.residual = y - prior.mean(self.points)
+        self.white = self.whiten(self.residual.unsqueeze(-2))
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        """:math:`L^{-1}` times each row of ``... x q x n``."""
+        return self._row_by_row(self._solve, rows)
+
+    def project(self, z: Tensor) -> Tensor:
+        """:math:`L^{-1} k(X, z)` for each row of ``z``: ``... x q x n``."""
+        return self._row_by_row(lambda rows: self._solve(self.prior.covariance(rows, self.points)), z)
+
+    def moments(self, x: Tensor, source: int, destination: int) -> tuple[Tensor, LinearOperator]:
+        """The mean and the covariance at ``x``, with one batch dimension moved. Both indices count from the last."""
+        z = expand(self.prior.embed(x), self.white.shape[:-2])
+        half = self.project(z)
+        mean = self.prior.mean(z) + (half * self.white).sum(-1).to(z)
+        covariance = DeferredCovariance(z, half, prior=self.prior, move=(source, destination))
+        mean = mean.movedim(source - 1, destination - 1)
+        return mean, covariance if z.size(-2) > MAX_EAGER_SIZE else covariance.dense()
+
+    def _solve(self, rows: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.factor.mT, rows.double(), upper=True, left=False)
+
+    def _row_by_row(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """Apply ``function`` with leading batch dimensions folded into the rows, or each would copy the factor."""
+        leading = rows.shape[: max(rows.dim() - self.factor.dim(), 0)]
+        folded = rows.reshape(leading.numel(), *rows.shape[len(leading) :]).movedim(0, -3).flatten(-3, -2)
+        result = function(folded).unflatten(-2, (leading.numel(), rows.size(-2))).movedim(-3, 0)
+        return result.reshape(*leading, *result.shape[1:])
+
+
+class DeferredCovariance(LinearOperator):
+    """:math:`k(z, z) - H H^T`, whose diagonal comes without the rest: K matrices for a plot's grid would fill memory.
+
+    GPyTorch's own lazy kernel matrix would not do, as indexing its batch would not reach the draws.
+    """
+
+    def __init__(self, z: Tensor, half: Tensor, *, prior: Prior, move: tuple[int, int]) -> None:
+        super().__init__(z, half, prior=prior, move=move)
+        self.z, self.projected, self.prior, self.move = z, half, prior, move
+
+    def _moved(self, matrices: Tensor) -> Tensor:
+        return matrices.movedim(self.move[0] - 2, self.move[1] - 2)
+
+    def to_dense(self) -> Tensor:
+        return self._moved(self.prior.covariance(self.z) - self.projected @ self.projected.mT).to(self.z)
+
+    def dense(self) -> DenseLinearOperator:
+        return DenseLinearOperator(self.to_dense())
+
+    def _diagonal(self) -> Tensor:
+        variance = self.prior.model.covar_module(self.z, diag=True) - self.projected.square().sum(-1)
+        return self._moved(variance.unsqueeze(-1)).squeeze(-1).to(self.z)
+
+    def _size(self) -> torch.Size:
+        return self._moved(self.z).shape[:-1] + self.z.shape[-2:-1]
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.to_dense() @ rhs
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        return DenseLinearOperator(self._get_indices(row_index, col_index, *batch_indices))
+
+    def _get_indices(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Tensor:
+        return self.to_dense()[(*batch_indices, row_index, col_index)]
+
+    def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
+        return self.dense().expand(*batch_shape, -1, -1)
+
+    def _permute_batch(self, *dims: int) -> LinearOperator:
+        return self.dense().permute(*dims, -2, -1)
+
+    def _unsqueeze_batch(self, dim: int) -> LinearOperator:
+        return self.dense().unsqueeze(dim)
+
+
+def expand(rows: Tensor, batch_shape: tuple[int, ...]) -> Tensor:
+    """Broadcast ``... x n x d`` against ``batch_shape``."""
+    return rows.expand(*torch.broadcast_shapes(rows.shape[:-2], batch_shape), -1, -1)
+
+
+def join_rows(first: Tensor, second: Tensor) -> Tensor:
+    """Concatenate two of ``... x n x d``, broadcasting their batches."""
+    return torch.cat([expand(first, second.shape[:-2]), expand(second, first.shape[:-2])], -2)
+
+
+def join_values(first: Tensor, second: Tensor) -> Tensor:
+    """The same for two of ``... x n``."""
+    return join_rows(first.unsqueeze(-1), second.unsqueeze(-1)).squeeze(-1)

@@ -1,0 +1,197 @@
+"""The two surrogates."""
+
+from typing import Any
+
+import torch
+from botorch.models.transforms.input import InputTransform
+from botorch.models.transforms.outcome import OutcomeTransform
+from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
+from botorch.utils.types import DEFAULT
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
+from gpytorch.means import Mean
+from gpytorch.priors import NormalPrior
+from torch import Tensor, nn
+
+from .._checks import check_count
+from ..bridge import bridges
+from ..draws import random_modules
+from ..initialization import initialize_from_data
+from ..kernels import WarpedBaKerKernel
+from ..kernels.bridged_kernel import BridgedKernel
+from ..models.dklbn import check_extractor
+from ..nn import BatchNormExtractor, collect_statistics
+from .mixture import MixtureGP
+
+NUM_DRAWS = 16
+MAX_BATCH_SIZE = 64
+WIDTH = 32
+
+
+class BaKerGP(MixtureGP):
+    r"""A ``SingleTaskGP`` with a BaKer kernel, whose posterior is the mixture over :math:`K` draws of the frequencies.
+
+    .. math:: p(f \mid D) = \frac{1}{K} \sum_k p(f \mid D, \omega_k), \qquad \omega_k \sim q
+
+    Fit it with ``fit_gpytorch_mll``. Acquisition functions average over the draws, which stay fixed until the model is
+    trained again or given to :func:`~gpytorch_baker.redraw`. The other arguments are those of ``SingleTaskGP``.
+
+    :param covar_module: Default: a :class:`~gpytorch_baker.kernels.WarpedBaKerKernel` around a Matern-5/2 kernel with
+        BoTorch's lengthscale prior, and a Normal prior that holds the warp near the identity. Your own needs the
+        ``batch_shape`` of the data, followed by the number of outputs if there are several. Unless
+        :func:`~gpytorch_baker.initialize_from_data` has seen it, it is started from the transformed data.
+    :param num_draws: :math:`K`.
+
+    >>> X = torch.rand(10, 2, dtype=torch.float64)
+    >>> posterior = BaKerGP(X, X.sum(-1, keepdim=True)).posterior(X[:3])
+    >>> posterior.mean.shape, posterior.mixture_mean.shape
+    (torch.Size([16, 3, 1]), torch.Size([3, 1]))
+    """
+
+    def __init__(
+        self,
+        train_X: Tensor,
+        train_Y: Tensor,
+        train_Yvar: Tensor | None = None,
+        likelihood: Likelihood | None = None,
+        covar_module: Kernel | None = None,
+        mean_module: Mean | None = None,
+        outcome_transform: OutcomeTransform | None = DEFAULT,
+        input_transform: InputTransform | None = None,
+        *,
+        num_draws: int = NUM_DRAWS,
+    ) -> None:
+        super().__init__(
+            train_X, train_Y, train_Yvar, likelihood, covar_module, mean_module, outcome_transform, input_transform
+        )
+        self.num_draws = check_count("num_draws", num_draws)
+        vars(self).pop("_subset_batch_dict", None)  # it describes the stock kernel
+        with torch.no_grad():
+            x = self.transform_inputs(self.train_inputs[0])
+        if covar_module is None:
+            self.covar_module = _warped_matern(x, self._aug_batch_shape)
+        _check_draws(self, self._aug_batch_shape)
+        if covar_module is not None:
+            _start(covar_module, x, self.train_targets)
+
+
+class DKLBNGP(MixtureGP):
+    r"""A ``SingleTaskGP`` on the features of a batch-normalized network: the mixture over draws of its statistics.
+
+    .. math:: k_B(x, x') = k_0(h_B(x), h_B(x'))
+
+    ``fit_gpytorch_mll`` trains on all rows at once. On going into eval mode the model collects the statistics of
+    ``extractor.num_draws`` minibatches :math:`B` by itself. Several outputs share the network, and there can be no
+    batch of data sets. The other arguments are those of ``SingleTaskGP``.
+
+    :param covar_module: :math:`k_0`, on the features, which ``mean_module`` reads too. Default: a Matern-5/2 kernel
+        with BoTorch's lengthscale prior.
+    :param extractor: :math:`h`, on the transformed inputs. Default: two layers of 32 SiLU units, 32 features, 16 draws.
+    :param batch_size: The size of a minibatch. Default: half of the rows, and at most 64.
+
+    >>> X = torch.rand(10, 2, dtype=torch.float64)
+    >>> DKLBNGP(X, X.sum(-1, keepdim=True)).posterior(X[:3]).mean.shape
+    torch.Size([16, 3, 1])
+    """
+
+    def __init__(
+        self,
+        train_X: Tensor,
+        train_Y: Tensor,
+        train_Yvar: Tensor | None = None,
+        likelihood: Likelihood | None = None,
+        covar_module: Kernel | None = None,
+        mean_module: Mean | None = None,
+        outcome_transform: OutcomeTransform | None = DEFAULT,
+        input_transform: InputTransform | None = None,
+        *,
+        extractor: BatchNormExtractor | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            train_X, train_Y, train_Yvar, likelihood, covar_module, mean_module, outcome_transform, input_transform
+        )
+        if train_X.dim() != 2 or len(train_X) < 3:
+            raise ValueError(
+                f"train_X must be n x d with n of at least 3, but has shape {tuple(train_X.shape)}. A batch of data "
+                "sets, such as cross-validation folds, would share the network: build a model for each."
+            )
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size, minimum=2)
+        vars(self).pop("_subset_batch_dict", None)
+        with torch.no_grad():
+            x = self.transform_inputs(train_X)
+        extractor = _smooth_extractor(x.size(-1)) if extractor is None else extractor
+        check_extractor(extractor)
+        if extractor.input_shape is None:
+            extractor.input_shape = x.shape[1:]
+        self.extractor = extractor.to(x)
+        self.num_draws = extractor.num_draws
+        if covar_module is None:
+            self.covar_module = _matern(extractor.num_features, self._aug_batch_shape).to(x)
+        _check_draws(self, self._aug_batch_shape, extractor)
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        features = self.extractor(self.transform_inputs(x) if self.training else x)
+        return MultivariateNormal(self.mean_module(features), self.covar_module(features))
+
+    def train(self, mode: bool = True) -> Any:
+        has_trained = self.training and not mode
+        super().train(mode)
+        if has_trained:
+            rows = self.train_inputs[0].detach().unsqueeze(0).flatten(0, -3)[0]  # each output has the same
+            size = self.batch_size or min(max(len(rows) // 2, 2), MAX_BATCH_SIZE)
+            collect_statistics(self.extractor, rows, batch_size=size)
+        return self
+
+
+def _matern(num_dims: int, batch_shape: torch.Size) -> Kernel:
+    return get_covar_module_with_dim_scaled_prior(num_dims, batch_shape, use_rbf_kernel=False)
+
+
+def _smooth_extractor(num_dims: int) -> BatchNormExtractor:
+    """A ReLU's kinks would stall the L-BFGS-B that optimizes an acquisition function."""
+    layers: list[nn.Module] = []
+    for fan_in in (num_dims, WIDTH):
+        layers += [nn.Linear(fan_in, WIDTH, bias=False), nn.BatchNorm1d(WIDTH), nn.SiLU()]
+    return BatchNormExtractor(nn.Sequential(*layers, nn.Linear(WIDTH, WIDTH)), num_features=WIDTH, num_draws=NUM_DRAWS)
+
+
+def _warped_matern(x: Tensor, batch_shape: torch.Size) -> Kernel:
+    kernel = WarpedBaKerKernel(_matern(x.size(-1), batch_shape), x.size(-1), batch_shape=batch_shape)
+    kernel.register_prior("displacement_prior", NormalPrior(0.0, 1.0), _raw_displacement, _set_raw_displacement)
+    kernel.to(x)
+    if x.size(-2):
+        kernel.initialize_from_inputs(x, None)
+    return kernel
+
+
+def _raw_displacement(kernel: WarpedBaKerKernel) -> Tensor:
+    """The closure that GPyTorch would make of the name cannot be pickled."""
+    return kernel.raw_displacement
+
+
+def _set_raw_displacement(kernel: WarpedBaKerKernel, value: Tensor) -> None:
+    kernel.initialize(raw_displacement=value)
+
+
+def _start(kernel: Kernel, x: Tensor, y: Tensor) -> None:
+    ours = [part for part in kernel.modules() if isinstance(part, BridgedKernel)]
+    if ours and x.size(-2) and not any(part.initialized.any() for part in ours):
+        initialize_from_data(kernel, x, y.unsqueeze(-1))
+
+
+def _check_draws(model: nn.Module, batch_shape: torch.Size, extractor: nn.Module | None = None) -> None:
+    """Require that every random module is one that the mixture can hold under K draws."""
+    ours = bridges(*(part for part in model.get_submodule("covar_module").modules() if isinstance(part, BridgedKernel)))
+    if any(module not in ours and module is not extractor for module in random_modules(model)):
+        raise ValueError(
+            f"{type(model).__name__} averages over the draws of BaKer kernels in covar_module, but the model has other "
+            "random modules. Take BaKer layers out, and give a BatchNormExtractor to DKLBNGP as extractor=."
+        )
+    for bridge in ours:
+        if bridge.batch_shape != batch_shape:
+            raise ValueError(
+                f"Each output and each data set needs frequencies of its own, but the kernel has batch_shape "
+                f"{list(bridge.batch_shape)}. Build it with batch_shape={list(batch_shape)}."
+            )
