@@ -4,6 +4,7 @@ No other module reads or imports their private names, except to override one of 
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import _GaussianLikelihoodBase as GaussianLikelihoodBase
 from gpytorch.likelihoods import _OneDimensionalLikelihood as OneDimensionalLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from gpytorch.settings import _feature_flag as FeatureFlag
 from gpytorch.variational import _VariationalDistribution as VariationalDistribution
 from gpytorch.variational import _VariationalStrategy as VariationalStrategyBase
@@ -109,6 +111,18 @@ def add_other_terms(objective: ExactMarginalLogLikelihood, value: Tensor) -> Ten
 def replace_other_terms(objective: ExactMarginalLogLikelihood, add: Callable[[Tensor, Any], Tensor]) -> None:
     """Make ``objective`` take its added loss terms and log priors from ``add(value, params)``."""
     objective._add_other_terms = add
+
+
+def for_any_gpytorch(exact_prediction: Callable[..., Any]) -> Callable[..., Any]:
+    """Adapt a prediction strategy's method to GPyTorch before 1.15.2, which passes the joint prior, not its blocks."""
+    if "joint_covar" not in inspect.signature(DefaultPredictionStrategy.exact_prediction).parameters:
+        return exact_prediction
+
+    def from_joint(strategy: DefaultPredictionStrategy, joint_mean: Tensor, joint_covar: LinearOperator) -> Any:
+        n = strategy.num_train
+        return exact_prediction(strategy, joint_mean[..., n:], joint_covar[..., n:, n:], joint_covar[..., n:, :n])
+
+    return from_joint
 
 
 def own_batch_shape(kernel: Kernel) -> torch.Size:

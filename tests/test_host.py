@@ -12,9 +12,10 @@ import gpytorch
 import linear_operator
 import pytest
 import torch
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 
 import gpytorch_baker
-from gpytorch_baker._host import HOOKS
+from gpytorch_baker._host import HOOKS, for_any_gpytorch
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.nn import BaKerLinear, BatchNormExtractor
 
@@ -170,3 +171,19 @@ def test_one_rule_for_input_under_autocast(make):
             function(x.double())
     with pytest.raises(TypeError, match="has dtype torch.bfloat16"):
         function(x)
+
+
+@pytest.mark.parametrize("gives_joint_prior", [False, True])
+def test_a_prediction_strategy_gets_the_blocks_of_the_test_points(gives_joint_prior, monkeypatch):
+    class Strategy:
+        num_train = 3
+
+    def blocks(self, test_mean, test_test_covar, test_train_covar):
+        return test_mean, test_test_covar, test_train_covar
+
+    mean, covariance = torch.randn(2, 5), torch.randn(2, 5, 5)
+    expected = mean[:, 3:], covariance[:, 3:, 3:], covariance[:, 3:, :3]
+    stock = (lambda self, joint_mean, joint_covar: None) if gives_joint_prior else blocks
+    monkeypatch.setattr(DefaultPredictionStrategy, "exact_prediction", stock)
+    arguments = (mean, covariance) if gives_joint_prior else expected
+    torch.testing.assert_close(for_any_gpytorch(blocks)(Strategy(), *arguments), expected)
