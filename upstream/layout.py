@@ -109,6 +109,8 @@ WORDING = {
     r", unless the model has a ``row_dim``": "",
     r"  # .*exported graph.*": "",
     r"[Tt]his package's kernels and networks": "kernels with a bridge",
+    rf":mod:`~{OURS}\.spectra`": ":mod:`.spectra`",
+    r"``ScaleKernel``s": "scale kernels",
     r"this package's warnings": "the warnings about draws",
     r"GPyTorch's (``\w+Strategy``)": r"A \1",
     r"all stored sets of batch-norm statistics; else ": "",

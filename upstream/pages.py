@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from . import layout
 from .prose import Prose
 from .selection import Selection
+from .sources import Symbol
 
 PREAMBLE = ".. role:: hidden\n    :class: hidden-section\n\n"
 # The stock page for each package, and the heading that the new entries go above.
@@ -37,7 +38,8 @@ def pages(selection: Selection, prose: Prose) -> Iterator[tuple[str, str]]:
         name, heading = STOCK_PAGES[package]
         path = f"docs/source/{name}.rst"
         yield path, _inserted(gpytorch / path, (f"\n(?={re.escape(heading)}\n)", f"{entries}\n"))
-    yield "docs/source/random_kernels.rst", page
+    spectra = selection.home(Symbol(f"{layout.OURS}.spectra"))
+    yield "docs/source/random_kernels.rst", f"{page}\n\n{_heading('Spectra', '-')}.. automodule:: {spectra}\n"
     yield (
         "docs/source/index.rst",
         _inserted(gpytorch / "docs/source/index.rst", ("   variational\n", "   random_kernels\n")),
@@ -58,7 +60,7 @@ def _heading(title: str, rule: str) -> str:
 def _entry(name: str) -> str:
     directive = f"autoclass:: {name}\n   :members:" if name[0].isupper() else f"autofunction:: {name}"
     if name.endswith("Kernel"):
-        directive += "\n   :inherited-members: Kernel"
+        directive += "\n   :inherited-members: Kernel, Module"
     return f"{_heading(f':hidden:`{name}`', '~')}.. {directive}\n\n"
 
 
