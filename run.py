@@ -1,6 +1,6 @@
-"""Set up a virtual environment in ``.venv`` and run the demo, the tests or the linters in it.
+"""Set up a virtual environment in ``.venv`` and run the demo, the tests, the linters or Sphinx in it.
 
-Usage: python run.py {demo,test,lint} [arguments for the demo or for pytest]
+Usage: python run.py {demo,test,lint,docs} [arguments for the demo or for pytest]
 """
 
 import hashlib
@@ -17,6 +17,7 @@ TASKS = {
     "demo": (".", [["gpytorch_baker"]]),
     "test": (".[test]", [["pytest", "--numprocesses=2"]]),
     "lint": (".[lint]", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]]),
+    "docs": (".[docs]", [["sphinx", "--fail-on-warning", "--fresh-env", "--quiet", "docs", "build/html"]]),
 }
 
 

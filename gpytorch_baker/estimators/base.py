@@ -62,9 +62,15 @@ class Estimator(BaseEstimator):
         before = dict(vars(self))
         try:
             seed = _seed_of(self.random_state)
-            with seeded(seed), torch.inference_mode(False), torch.enable_grad(), full_precision():
-                with settings.auto_redraw(True):
-                    self._train(*merge(*self._encode(as_numpy(X), as_numpy(y), sample_weight, noise)))
+            data = merge(*self._encode(as_numpy(X), as_numpy(y), sample_weight, noise))
+            with (
+                seeded(seed),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                full_precision(),
+                settings.auto_redraw(True),
+            ):
+                self._train(*data)
         except BaseException:
             vars(self).clear()
             vars(self).update(before)

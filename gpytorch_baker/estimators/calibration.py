@@ -77,7 +77,7 @@ def judge(latent: Moments, held: Rows, is_probit: bool) -> Verdict:
 
 
 def _log_probs(latent: Moments, labels: Tensor, factor: Tensor, is_probit: bool) -> Tensor:
-    """A softmax is integrated by MacKay's approximation. As in Platt's scaling, four rows' worth of labels are noise."""
+    """A softmax is integrated by MacKay's approximation. As in Platt's scaling, four labels count as noise."""
     mean, variance = factor * latent.mean, latent.variance
     logits = mean / (1 + (1 if is_probit else torch.pi / 8) * variance).sqrt()
     if is_probit:

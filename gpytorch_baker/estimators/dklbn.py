@@ -90,7 +90,7 @@ class _DKLBN(Estimator):
 
 
 class DKLBNRegressor(Regressor, _DKLBN):
-    r"""A :class:`~gpytorch_baker.models.DKLBN` for regression, on rows or on images (``n x C x H x W``, or ``n x H x W``).
+    r"""A :class:`~gpytorch_baker.models.DKLBN` for regression, on rows or images (``n x C x H x W`` or ``n x H x W``).
 
     Held-out rows say when to stop, and calibrate its variance. ``kl_weight`` is the ELBO's ``beta``.
     :mod:`gpytorch_baker.estimators` describes the other parameters.

@@ -33,7 +33,7 @@ class Network(Learner):
         self._bearable = default_kl_weight(model, num_data)
 
     def kl_weights(self, num_data: int) -> Sequence[float]:
-        return [min(1.0, self._bearable * factor) for factor in (1, 0.1)][: len(super().kl_weights(num_data))]
+        return [min(1.0, self._bearable * factor) for factor in (1, 0.1, 0.01)][: len(super().kl_weights(num_data))]
 
     def optimizers(self, num_data: float) -> list[Optimizer]:
         groups = [{"params": self.model.parameters()}, {"params": self.likelihood.parameters(), "lr": HEAD_RATE}]
