@@ -1,0 +1,291 @@
+"""Pictures of predictions, kernels and copulas. Each function draws on ``ax``, or on a new figure, and returns it."""
+
+from typing import TYPE_CHECKING, Any
+
+import gpytorch
+import numpy as np
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.models import ApproximateGP, ExactGP
+from scipy import stats
+from torch import Tensor, nn
+
+from ._checks import check_count, check_extra, check_tensor
+from ._data import as_inputs, full_precision, row_dim, seeded
+from ._host import is_interleaved, replicate
+from .copulas import Copula
+from .draws import random_modules, redraw
+from .kernels.spectral_kernel import SpectralKernel
+from .prediction import Prediction
+
+check_extra("matplotlib", "plots")
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["plot_copula", "plot_covariance", "plot_frequencies", "plot_prediction", "plot_reliability"]
+
+COPULA_CELLS = 100
+
+
+def plot_prediction(
+    prediction: Prediction, x: Any, *, output: int | None = None, observed: bool = False, ax: "Axes | None" = None
+) -> "Axes":
+    r"""The mean of a prediction, with a band for each part of its variance.
+
+    The inner band is :math:`\pm 2 \sqrt{\text{conditional\_variance}}`, and the outer one, which adds the draw
+    variance, is :math:`\pm 2 \sqrt{\text{variance}}`.
+
+    :param x: Where each row goes on the horizontal axis: ``n`` or ``n x 1``, in any order.
+    :param output: Which output to show, if the moments are ``n x T``.
+    :param observed: Also draw the 95% interval for a new observation, which needs Gaussian noise.
+
+    >>> from gpytorch_baker import predict
+    >>> x = torch.linspace(0, 1, 20).unsqueeze(-1)
+    >>> plot_prediction(predict(torch.nn.Linear(1, 1), x), x).get_legend_handles_labels()[1]
+    ['mean', 'conditional variance', '+ draw variance']
+    """
+    if not isinstance(prediction, Prediction):
+        raise TypeError(f"Expected the Prediction that predict(model, x) gives, but got {type(prediction).__name__}.")
+    x, shape = _array("x", x), tuple(prediction.mean.shape)
+    if len(shape) > 2 or x.shape not in (shape[:1], (shape[0], 1)):
+        raise ValueError(
+            f"x has shape {x.shape} and the prediction {shape}. Pass one coordinate for each row, such as x[:, 0], "
+            "and the prediction of a model without a batch shape."
+        )
+    if len(shape) == 2 and (output is None or check_count("output", output, minimum=0) >= shape[1]):
+        raise ValueError(f"The prediction has {shape[1]} outputs. Choose one with output=, from 0 to {shape[1] - 1}.")
+    if len(shape) == 1 and output not in (None, 0):
+        raise ValueError(f"The prediction has one output, but output is {output}. Leave it out.")
+    order = x.ravel().argsort()
+    parts = [prediction.mean, 2 * prediction.conditional_variance.sqrt(), 2 * prediction.stddev]
+    parts += prediction.interval(0.95) if observed else ()
+    mean, inner, outer, *interval = (_array("prediction", p).reshape(len(x), -1)[order, output or 0] for p in parts)
+
+    ax, x = _axes(ax), x.ravel()[order]
+    ax.plot(x, mean, color="C0", label="mean")
+    style: dict[str, Any] = {"alpha": 0.35, "linewidth": 0}
+    ax.fill_between(x, mean - inner, mean + inner, color="C0", label="conditional variance", **style)
+    ax.fill_between(x, mean + inner, mean + outer, color="C1", label="+ draw variance", **style)
+    ax.fill_between(x, mean - outer, mean - inner, color="C1", **style)
+    for end, label in zip(interval, ("95% of observations", None), strict=False):
+        ax.plot(x, end, ":", color="0.3", linewidth=1, label=label)
+    ax.legend(fontsize="small")
+    return ax
+
+
+def plot_covariance(
+    model: Kernel | ExactGP | ApproximateGP, x: Tensor, *, num_draws: int = 256, seed: int = 0, ax: "Axes | None" = None
+) -> "Axes":
+    r"""The prior covariance matrix of the mixture over draws. The model and the global generator stay as they are.
+
+    .. math:: \mathrm{Cov}(f(x), f(y)) = E\, k(x, y) + \mathrm{Cov}(m(x), m(y))
+
+    The second term is zero unless the mean depends on the draw. The axes show ``x`` if it has one column, and the row
+    numbers if not. Several outputs get a block each.
+
+    :param model: A kernel, or a GP, whose extractor then counts too. It must have no batch shape.
+    :param x: ``n`` inputs of the model.
+    :param num_draws: How many draws to average; at most the stored sets of batch-norm statistics.
+
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> plot_covariance(BaKerKernel(1), torch.linspace(-3, 3, 20), num_draws=8).collections[0].get_array().shape
+    (20, 20)
+    """
+    if not isinstance(model, (Kernel, ExactGP, ApproximateGP)):
+        raise TypeError(f"model must be a GPyTorch kernel, ExactGP or ApproximateGP, but got {type(model).__name__}.")
+    (x,) = as_inputs(model, check_tensor("x", x), "x")
+    if row_dim(model, x) != 0 or len(x) < 2:
+        raise ValueError(f"x must be two or more rows with no batch shape, but has shape {tuple(x.shape)}.")
+    is_line = x.shape[1:] == (1,)
+    x = x.sort(0).values if is_line else x
+    matrix = _array("The covariance", _mixture_covariance(model, x, check_count("num_draws", num_draws), seed))
+    is_line = is_line and len(matrix) == len(x)
+    ticks, name = (_array("x", x).ravel(), "x") if is_line else (np.arange(len(matrix)), "row")
+
+    ax, limit = _axes(ax), np.abs(matrix).max()
+    mesh = ax.pcolormesh(ticks, ticks, matrix, cmap="RdBu_r", vmin=-limit, vmax=limit, rasterized=True)
+    ax.set(xlabel=name, ylabel=name, aspect="equal", ylim=sorted(ax.get_ylim(), reverse=True))
+    _colorbar(ax, mesh, "covariance")
+    return ax
+
+
+def plot_frequencies(
+    model: nn.Module, *, column: int = 0, num_samples: int = 32, seed: int = 0, ax: "Axes | None" = None
+) -> "Axes":
+    r"""Samples of each pair :math:`(\omega, \omega')`, larger and darker for a larger share of the variance.
+
+    Frequencies are in radians per unit of the inputs. A stationary kernel has all its pairs on the diagonal.
+
+    :param model: A ``BaKerKernel`` or an ``ExpectedBaKerKernel`` with no batch shape, or a module that holds just one.
+    :param column: Which of the kernel's (active) input columns to show.
+
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> plot_frequencies(BaKerKernel(3, num_pairs=8), column=2, num_samples=10).collections[0].get_offsets().shape
+    (80, 2)
+    """
+    kernels = [k for k in (model.modules() if isinstance(model, nn.Module) else ()) if isinstance(k, SpectralKernel)]
+    if len(kernels) != 1:
+        raise TypeError(
+            f"Pass one BaKerKernel or ExpectedBaKerKernel, or a module that holds just one. This "
+            f"{type(model).__name__} holds {len(kernels)}."
+        )
+    (kernel,) = kernels
+    if kernel.batch_shape:
+        raise ValueError(f"The kernel has batch shape {tuple(kernel.batch_shape)}. Pass one member: kernel[i].")
+    if check_count("column", column, minimum=0) >= kernel.num_dims:
+        raise ValueError(f"column must be below the kernel's num_dims, {kernel.num_dims}, but got {column}.")
+    with seeded(check_count("seed", seed, minimum=0)):
+        pairs = torch.stack(kernel.sample_frequencies(num_samples))
+    shares, order = kernel.amplitudes.sort()  # the strongest on top
+    first, second = _array("The frequencies", pairs[:, :, order, column].mT.flatten(1))
+    colors = _array("The amplitudes", shares).repeat(num_samples)
+
+    ax = _axes(ax)
+    dots = ax.scatter(first, second, 3 + 100 * colors, colors, cmap="viridis_r", vmin=0, linewidths=0)
+    ax.axline((first[0], first[0]), slope=1, color="0.7", linewidth=0.8, zorder=0)
+    limits = (*ax.get_xlim(), *ax.get_ylim())
+    ax.set(xlabel=r"$\omega$", ylabel=r"$\omega'$", aspect="equal")
+    ax.set(xlim=(min(limits), max(limits)), ylim=(min(limits), max(limits)))
+    _colorbar(ax, dots, "share of the variance")
+    return ax
+
+
+@torch.no_grad()
+def plot_copula(
+    copula: Copula, *, index: int | tuple[int, ...] | None = None, scores: bool = False, ax: "Axes | None" = None
+) -> "Axes":
+    r"""The density :math:`c(u, v)` of a copula. Every picture has the same colour scale, so they can be compared.
+
+    :param index: Which member of a batch to show. For ``kernel.copula`` that is ``(pair, column)``.
+    :param scores: Show the density under standard Normal marginals, :math:`c(\Phi(z), \Phi(z')) \phi(z) \phi(z')`,
+        which is the shape of a pair of frequencies.
+
+    >>> from gpytorch_baker.copulas import ClaytonCopula
+    >>> plot_copula(ClaytonCopula(torch.tensor([0.5, 2.0])), index=1).get_xlim() == (0, 1)
+    True
+    """
+    if not isinstance(copula, Copula):
+        raise TypeError(f"Expected a copula, such as ClaytonCopula(2.0) or kernel.copula, but got {copula!r}.")
+    if index is not None and copula.batch_shape:
+        copula = copula.from_raw(copula.to_raw()[index])
+    if copula.batch_shape.numel() != 1:
+        raise ValueError(f"The copula has batch shape {tuple(copula.batch_shape)}. Choose one member with index=.")
+    edges = np.linspace(*((-3, 3) if scores else (0, 1)), COPULA_CELLS + 1)
+    centres = (edges[1:] + edges[:-1]) / 2
+    z = torch.as_tensor(centres if scores else stats.norm.ppf(centres), device=copula.kendall_tau().device)
+    second, first = torch.cartesian_prod(z, z).view(-1, *[1] * len(copula.batch_shape), 2).unbind(-1)
+    density = copula.log_prob_scores(first, second).exp().view(len(z), len(z)).numpy(force=True)
+    if scores:
+        density = density * np.outer(stats.norm.pdf(centres), stats.norm.pdf(centres))
+
+    ax = _axes(ax)
+    mesh = ax.pcolormesh(edges, edges, density, cmap="magma_r", vmin=0, vmax=0.3 if scores else 4, rasterized=True)
+    ax.set(xlabel="z" if scores else "u", ylabel="z'" if scores else "v", aspect="equal")
+    _colorbar(ax, mesh, "density", extend="max")
+    return ax
+
+
+def plot_reliability(
+    probs: Any, labels: Any, *, num_bins: int = 10, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    r"""How often the most probable class is right, against its probability. A calibrated model is on the diagonal.
+
+    Rows go into bins of equal width by that probability, and a bar is the exact 95% interval of a bin's accuracy. The
+    legend gives the expected calibration error, :math:`\sum_b n_b |\text{accuracy}_b - \text{confidence}_b| / n`.
+
+    :param probs: ``n x C``, from ``Prediction.probs`` or ``predict_proba``.
+    :param labels: ``n``: the column of each row's true class.
+    :param label: A name for the legend, to compare several models on one ``ax``.
+
+    >>> plot_reliability([[0.9, 0.1], [0.1, 0.9]], [0, 0]).get_legend_handles_labels()[1]
+    ['ECE 0.400']
+    """
+    probs, labels = _array("probs", probs), _array("labels", labels)
+    if probs.ndim != 2 or probs.shape[1] < 2 or labels.shape != probs.shape[:1] or not len(labels):
+        raise ValueError(
+            f"probs must be n x C and labels n, for n > 0, but they have shapes {probs.shape} and {labels.shape}. "
+            "Give both columns for two classes."
+        )
+    if probs.min() < 0 or not np.allclose(probs.sum(1), 1, atol=0.01):
+        raise ValueError("Each row of probs must be probabilities that sum to 1. Apply a softmax to logits.")
+    if not np.isin(labels, np.arange(probs.shape[1])).all():
+        raise ValueError(
+            f"labels must be column numbers, from 0 to {probs.shape[1] - 1}. For an estimator, pass "
+            "np.searchsorted(estimator.classes_, y)."
+        )
+    confidences, is_right = probs.max(1), probs.argmax(1) == labels
+    edges = np.linspace(0, 1, check_count("num_bins", num_bins) + 1)
+    _, bins, counts = np.unique(np.searchsorted(edges[1:-1], confidences), return_inverse=True, return_counts=True)
+    right = np.bincount(bins, is_right)
+    confidence, accuracy = np.bincount(bins, confidences) / counts, right / counts
+    intervals = np.array([stats.binomtest(int(k), int(n)).proportion_ci() for k, n in zip(right, counts, strict=True)])
+    name = f"ECE {np.average(np.abs(accuracy - confidence), weights=counts):.3f}"
+
+    ax = _axes(ax)
+    ax.axline((0, 0), (1, 1), color="0.7", linewidth=0.8, zorder=0)
+    bars, name = np.abs(intervals.T - accuracy), name if label is None else f"{label}, {name}"
+    ax.errorbar(confidence, accuracy, bars, marker="o", markersize=4, elinewidth=0.7, label=name)
+    ax.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1.02), ylim=(0, 1.02), aspect="equal")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def _mixture_covariance(model: nn.Module, x: Tensor, num_draws: int, seed: int) -> Tensor:
+    with torch.inference_mode(False), torch.no_grad(), full_precision(), seeded(check_count("seed", seed, minimum=0)):
+        model = replicate(model)
+        modules = random_modules(model)
+        for module in modules:
+            module.hold()
+        model.eval()
+        num_draws = min(num_draws, *(module.max_draws or num_draws for module in modules)) if modules else 1
+        means, total = [], torch.zeros((), dtype=torch.float64, device=x.device)
+        for _ in range(num_draws):
+            redraw(model)
+            mean, covariance = _prior(model, x)
+            means.append(mean.double())
+            total = total + covariance
+    return total / num_draws + torch.stack(means, -1).cov(correction=0)
+
+
+def _prior(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance under the current draw, output by output."""
+    is_point_by_point = True
+    if isinstance(model, Kernel):
+        covariance = model(x).to_dense()
+        mean = covariance.new_zeros(covariance.size(-1))
+    else:
+        with gpytorch.settings.prior_mode(True):
+            prior = model(x, prior=True) if isinstance(model, ApproximateGP) else model(x)
+        mean, covariance = prior.loc, prior.lazy_covariance_matrix.to_dense()
+        is_point_by_point = isinstance(prior, MultitaskMultivariateNormal) and is_interleaved(prior)
+    if covariance.dim() > 2:
+        raise ValueError(f"The model has batch shape {tuple(covariance.shape[:-2])}. Pass one member: kernel[i].")
+    order = torch.arange(len(mean), device=x.device)
+    order = order.view(len(x), -1).mT.flatten() if is_point_by_point else order
+    return mean[order], covariance[order][:, order]
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    """Finite numbers in float64, from a tensor on any device or from anything that NumPy takes."""
+    try:
+        array = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else np.array(value, np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a tensor or an array of numbers. Encode anything else first.") from error
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} has NaN or infinite values. Drop them, or train again with a lower learning rate.")
+    return array
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    from matplotlib import pyplot
+
+    if ax is not None and not isinstance(ax, pyplot.Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, such as axes[0], but got {type(ax).__name__}.")
+    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _colorbar(ax: "Axes", artist: Any, label: str, **options: Any) -> None:
+    """A colour bar that belongs to ``ax``, and so has its height."""
+    ax.figure.colorbar(artist, cax=ax.inset_axes((1.04, 0, 0.05, 1)), label=label, **options)
