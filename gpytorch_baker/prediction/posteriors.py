@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .._checks import check_tensor
 from .._data import is_stock_gp
-from .._host import clear_caches, replicate
+from .._host import clear_caches, is_interleaved, replicate
 from ..models import LowRankGP
 from ..operators import FeatureOperator, dense_float64, features_of
 from ..weight_space import Weights, condition, noise_of
@@ -205,7 +205,7 @@ def _moments(output: Any) -> Moments:
     covariance = output.lazy_covariance_matrix
     if isinstance(covariance, BlockInterleavedLinearOperator):
         return Moments(output.mean, output.variance)
-    if not output._interleaved:
+    if not is_interleaved(output):
         order = torch.arange(covariance.size(-1), device=covariance.device).view(output.num_tasks, -1).T.flatten()
         covariance = covariance[..., order, :][..., :, order]
     return Moments(output.mean, output.variance, _blocks(covariance, output.num_tasks))
