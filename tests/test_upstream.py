@@ -78,6 +78,7 @@ def test_the_patch_applies_to_gpytorch_and_its_tests_pass_there(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not re.match("PYTHONPATH|PYTEST_", name)}
     environment |= {"CI": "1", "MPLBACKEND": "agg", "OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     output = run(sys.executable, "-c", IN_THE_PATCHED_TREE, layout.NOTEBOOK[1], *modules, cwd=tree, env=environment)
+    print(output.splitlines()[-1])
     assert int(re.search(r"(\d+) passed", output)[1]) > 500, "The export has dropped many tests."
 
 

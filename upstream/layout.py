@@ -90,14 +90,18 @@ NOT_IN_TESTS = (
     # The slow ones.
     "*.test_awkward_data",
     "*.test_both_gradients_have_the_same_mean",
-    "*.test_couple_and_its_gradients_into_the_tails",
+    "*.test_broad_spectra_give_no_lines",
+    "*.test_*_and_its_gradients_into_the_tails",
     "*.test_float32_at_low_noise",
+    "*.test_gaussian_cdf_against_quadrature",
     "*.test_gradcheck",
     "*.test_many_gradients_on_one_draw_warn",
+    "*.test_mutual_information_and_tau_with_their_gradients",
     "*.test_one_set_of_draws_per_step",
     "*.test_successive_draws_follow_the_posterior",
     "*.test_the_control_variate_*",
     "*.test_the_prior_against_the_classic_kernel",
+    "*.test_the_units_of_the_inputs_do_not_matter",
 )
 SEED_FIXTURE = "conftest._seed"
 
