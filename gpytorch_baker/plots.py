@@ -228,7 +228,7 @@ def plot_reliability(
     bars, name = np.abs(intervals.T - accuracy), name if label is None else f"{label}, {name}"
     ax.errorbar(confidence, accuracy, bars, marker="o", markersize=4, elinewidth=0.7, label=name)
     ax.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1.02), ylim=(0, 1.02), aspect="equal")
-    ax.legend(fontsize="small")
+    ax.legend(fontsize="small", loc="lower left")
     return ax
 
 
