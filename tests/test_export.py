@@ -1,6 +1,7 @@
 """Frozen models through ``torch.export`` and ONNX, against ``predict``."""
 
 import copy
+import gc
 import logging
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from gpytorch_baker.likelihoods import SoftmaxLikelihood
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
 
-from .cases import CASES, common, kernels, networks, streaming
+from .cases import CASES, common, networks, streaming
 from .helpers import Exact, perturb, toy, unchanged
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="Export needs torch 2.9 or later.")
@@ -28,26 +29,28 @@ LATENT = ("mean", "variance")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _without_trace_logs():
-    """pytest listens to loggers that do not propagate, and torch then spends its time describing each tensor."""
+def _quick_exports():
+    """Spare torch describing each tensor to pytest's log handlers, and Python searching the whole heap for cycles."""
+    gc.freeze()
     logger = logging.getLogger("torch.__trace")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logger, "propagate", True)
         patch.setattr(logger, "level", logging.WARNING)
         patch.setattr(logger, "handlers", [])
         yield
+    gc.unfreeze()
 
 
-def frozen_of(case, likelihood=None, dtype=torch.float32):
+def frozen_of(case, likelihood=None, dtype=torch.float32, num_draws=1):
     """Far from its start, where a warp is the identity and q(u) is the prior."""
     case = case.fit()
     perturb(case.both).to(dtype)
     case.x = case.x.to(dtype)
-    return freeze(case.collect().model, likelihood or case.likelihood, num_draws=2)
+    return freeze(case.collect().model, likelihood or case.likelihood, num_draws=num_draws)
 
 
 def lenet():
-    return freeze(perturb(BaKerNet.lenet((1, 16, 16), 3), 0.05), SoftmaxLikelihood(3, 3), num_draws=2)
+    return freeze(perturb(BaKerNet.lenet((1, 16, 16), 3), 0.05), SoftmaxLikelihood(3, 3), num_draws=1)
 
 
 def image_classifier():
@@ -59,16 +62,17 @@ def image_classifier():
 
 
 MODELS = {  # how to make it, the shape of a row, and the outputs
-    "exact": (lambda: frozen_of(CASES["exact, clayton"]()), [2], LATENT),
+    "exact": (lambda: frozen_of(CASES["exact, clayton"](), num_draws=2), [2], LATENT),
     "exact, warped": (lambda: frozen_of(CASES["exact, warped"]()), [2], LATENT),
     "variational, float64": (
         lambda: frozen_of(CASES["svgp, scaled"](), BernoulliLikelihood(), torch.float64),
         [2],
         (*LATENT, "probs"),
     ),
-    "net": (lambda: frozen_of(CASES["net, tasks"]()), [2], ("mean", "observed_variance")),
+    "variational, warped": (lambda: frozen_of(CASES["svgp, warped"]()), [2], LATENT),
+    "net": (lambda: frozen_of(CASES["net, tasks"](), num_draws=2), [2], ("mean", "observed_variance")),
     "lenet": (lenet, [1, 16, 16], (*LATENT, "probs")),
-    "dklbn": (lambda: frozen_of(CASES["dklbn, regression"]()), [2], LATENT),
+    "dklbn": (lambda: frozen_of(CASES["dklbn, regression"](), num_draws=2), [2], LATENT),
     "dklbn, images": (image_classifier, [2, 7, 7], (*LATENT, "draw_variance", "probs")),
 }
 
@@ -136,7 +140,7 @@ def test_onnx(name, tmp_path):
 
 def composite():
     linear = stock.ScaleKernel(stock.LinearKernel(active_dims=[1]))
-    return common.variational(common.svgp(kernels.warped() * stock.PeriodicKernel(active_dims=[0]) + linear))
+    return common.variational(common.svgp(stock.RBFKernel() * stock.PeriodicKernel(active_dims=[0]) + linear))
 
 
 class NetThenGP(nn.Module):
@@ -178,13 +182,13 @@ def assert_exports(frozen, *leading):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_models(name):
-    assert_exports(frozen_of(OTHERS[name]()))
+    assert_exports(frozen_of(OTHERS[name](), num_draws=2 if name.startswith("dklbn") else 1))
 
 
 def test_a_gp_inside_a_module():
     model = NetThenGP()
     model(torch.randn(4, 2))
-    assert_exports(freeze(perturb(model), num_draws=2))
+    assert_exports(freeze(perturb(model), num_draws=1))
 
 
 def test_batches_of_rows_with_missing_targets():
@@ -199,14 +203,16 @@ def test_an_export_is_of_the_present_state_and_has_gradients():
     frozen = copy.deepcopy(frozen_of(CASES["exact, scaled"]())).double()
     frozen.update(*toy(dtype=torch.float64))
     x = torch.randn(4, 2, dtype=torch.float64)
-    module = torch.export.export(frozen, (x,)).module()
+    program = torch.export.export(frozen, (x,))
+    assert not any(common.N in tensor.shape for tensor in (program.state_dict | program.constants).values())  # no rows
+    module = program.module()
     x.requires_grad_()
     actual, expected = ((*f(x), *torch.autograd.grad(sum(f(x)).sum(), x)) for f in (module, frozen))
     assert_close(actual, expected)
 
 
 def test_returning_in_eager_mode():
-    frozen, x = frozen_of(CASES["dklbn, classes"]()), torch.randn(4, 2, requires_grad=True)
+    frozen, x = frozen_of(CASES["dklbn, classes"](), num_draws=2), torch.randn(4, 2, requires_grad=True)
     prediction, probs = frozen.predict(x), frozen.returning("probs")(x)
     assert_close(
         (probs, *frozen.returning("stddev", "draw_means")(x)),
@@ -257,6 +263,14 @@ def test_what_cannot_be_exported_says_why_and_leaves_torch_as_it_was(make, messa
     assert (nn.Module.__call__, nn.Module.__getattr__) == before
 
 
-def test_strict_export_is_refused():
+def test_onnx_passes_the_reason_on():
+    pytest.importorskip("onnxscript")
+    with pytest.raises(torch.onnx.OnnxExporterError, match="x.new_zeros"):
+        torch.onnx.export(freeze(WritesIntoConstant(2, 1)), (torch.randn(5, 2),), verbose=False)
+
+
+def test_strict_export_and_autocast_are_refused():
+    with torch.autocast("cpu"), pytest.raises(RuntimeError, match="outside that block"):
+        torch.export.export(freeze(nn.Linear(2, 1)), (torch.randn(5, 2),))
     with pytest.raises(Exception, match="Pass strict=False"):
         torch.export.export(freeze(nn.Linear(2, 1)), (torch.randn(5, 2),), strict=True)

@@ -75,7 +75,7 @@ class Frozen(nn.Module):
     def _members(self, names: tuple[str, ...], x: tuple[Tensor, ...]) -> Any:
         likelihood = None if set(names) <= set(LATENT) else self.likelihood
         if is_export(x[0]):
-            with folding_constants(self) as real, full_precision():
+            with folding_constants(self) as real:
                 return real._exported_members(names, x, likelihood and real.likelihood)
         with full_precision():
             inputs = as_inputs(self._model, x, "x")
@@ -88,7 +88,8 @@ class Frozen(nn.Module):
         latent = _check_rows(self._draw_moments(inputs), inputs[0], dim)
         prediction = Prediction(exported_observations(self._model, likelihood, latent))
         # A graph cannot raise, and a ReLU or a clamp may turn NaN into a number.
-        is_valid = torch.cat([part.isfinite().unsqueeze(-1).movedim(dim, 0).flatten(1) for part in inputs], 1).all(1)
+        entries = [(part if part.is_floating_point() else part.float()).isfinite().unsqueeze(-1) for part in inputs]
+        is_valid = torch.cat([part.movedim(dim, 0).flatten(1) for part in entries], 1).all(1)
         results = tuple(
             getattr(prediction, name).where(
                 is_valid.unsqueeze(-1) if name.endswith("probs") or latent.mean.size(-1) > 1 else is_valid, torch.nan

@@ -15,6 +15,7 @@ from scipy.special import erfcx
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._data import is_autocast_on
 from .._host import ModuleT, is_traced, real_module, untraced
 
 
@@ -28,6 +29,8 @@ def is_export(x: Any) -> bool:
 @contextmanager
 def folding_constants(module: ModuleT) -> Iterator[ModuleT]:
     """Yields ``module`` with its real tensors, in a block that records only the operations on traced ones."""
+    if is_autocast_on():
+        raise RuntimeError("A frozen model cannot be exported under torch.autocast. Export it outside that block.")
     with real_module(module) as (real, placeholders), _Folding(placeholders):
         yield real
 
