@@ -66,8 +66,8 @@ def initialize_from_data(
     - RBF, Matern, RQ, RFF and piecewise polynomial kernels get lengthscales from the spread of their inputs, shorter
       if regression targets vary faster than that;
     - a variational strategy's inducing points are spread over its inputs (k-means++), and q(u) is set to the prior;
-    - for regression, a ``ConstantMean`` gets the targets' mean, ``ScaleKernel``s their variance, and a Gaussian
-      likelihood a tenth of it (half, for a plain network);
+    - for regression, a ``ConstantMean`` gets the targets' mean, a ``ScaleKernel`` their variance, and a
+      Gaussian likelihood a tenth of it (half, for a plain network);
     - a ``DKLBN`` gets a q(u) fitted to the targets, and for class labels a variance that allows confident logits.
 
     Hyperparameters with ``requires_grad=False`` stay. If anything raises, the model is left as it was.

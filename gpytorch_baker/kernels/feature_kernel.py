@@ -9,7 +9,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from .._data import full_precision
-from .._host import is_same_view
+from .._host import for_any_gpytorch, is_same_view
 from ..bridge import bridges
 from ..operators import FeatureOperator, PosteriorOperator
 from ..weight_space import Weights, condition, noise_of
@@ -106,6 +106,7 @@ class FeaturePredictionStrategy(DefaultPredictionStrategy):
         # A variational model's fantasy resets this after its first prediction, then swaps in its own noise.
         self._cache, self._weights = cache, None
 
+    @for_any_gpytorch
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, PosteriorOperator]:
