@@ -21,7 +21,7 @@ from botorch.models import ModelListGP, SingleTaskGP
 from botorch.models.transforms import Log, Normalize
 from botorch.optim import optimize_acqf
 from botorch.optim.utils import sample_all_priors
-from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling import ListSampler, SobolQMCNormalSampler
 from botorch.sampling.pathwise import draw_kernel_feature_paths, draw_matheron_paths
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood, SumMarginalLogLikelihood
@@ -329,7 +329,8 @@ def test_the_fit_reaches_that_of_l_bfgs_where_nothing_is_random():
 def test_the_warp_learns_a_step():
     X, test_X = torch.rand(40, 1, dtype=torch.float64), torch.rand(200, 1, 1, dtype=torch.float64)
     Y, truth = (X > 0.5) + 0.05 * torch.randn_like(X), (test_X > 0.5).double()
-    stock, ours = SingleTaskGP(X, Y), BaKerGP(X, Y)
+    ours = BaKerGP(X, Y)
+    stock = SingleTaskGP(X, Y, covar_module=copy.deepcopy(ours.covar_module.base_kernel))
     fit_gpytorch_mll(ExactMarginalLogLikelihood(stock.likelihood, stock))
     fit(ours)
     means = stock.posterior(test_X).mean, ours.posterior(test_X).mixture_mean
@@ -356,6 +357,8 @@ def test_a_model_list():
     both = ModelListGP(*models)
     fit_gpytorch_mll(SumMarginalLogLikelihood(both.likelihood, both), optimizer_kwargs={"step_limit": 2})
     assert_close(both.posterior(X).mixture_mean, torch.cat([m.posterior(X).mixture_mean for m in models], -1))
+    fantasy = both.fantasize(X, ListSampler(sampler(), sampler()), evaluation_mask=torch.tensor([[True, False]] * 4))
+    assert [member.train_targets.shape for member in fantasy.models] == [(8, 2, K, 13), (8, 2, K, 9)]
 
 
 @cases("default", "everything", "features", "deep outputs")

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from botorch.models import SingleTaskGP
 from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._host import replicate
 from ..bridge import bridges
@@ -29,8 +28,8 @@ class Prior:
     :param batch_shape: ``K x batch_shape x (m)``
     """
 
-    def __init__(self, model: SingleTaskGP, batch_shape: torch.Size) -> None:
-        self.model = replicate(model).requires_grad_(False)
+    def __init__(self, model: nn.Module, batch_shape: torch.Size) -> None:
+        self.model: Any = replicate(model).requires_grad_(False)
         self.batch_shape = batch_shape
         for module in random_modules(self.model):
             module.hold()

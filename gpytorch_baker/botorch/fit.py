@@ -38,7 +38,7 @@ def fit_over_draws(
     False
     """
     check_count("step_limit", step_limit)
-    defaults = {
+    defaults: dict[str, Any] = {
         "optimizer": functools.partial(_adam, mll, lr, network_lr),
         "scheduler": functools.partial(LambdaLR, lr_lambda=lambda step: min(1.0, 2 - 2 * step / step_limit)),
         "stopping_criterion": None,

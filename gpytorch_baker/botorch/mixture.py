@@ -54,7 +54,7 @@ class MixtureGP(SingleTaskGP):
         """What ``fit_gpytorch_mll`` calls: its usual routine, with :func:`fit_over_draws` as the default optimizer."""
         return _fit_fallback(mll, **{"optimizer": fit_over_draws, **options})
 
-    def posterior(
+    def posterior(  # type: ignore[override]
         self,
         X: Tensor,
         output_indices: list[int] | None = None,
@@ -97,7 +97,7 @@ class MixtureGP(SingleTaskGP):
             posterior = posterior_transform(posterior=posterior, X=X)
         return GaussianMixturePosterior(posterior.distribution) if type(posterior) is GPyTorchPosterior else posterior
 
-    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "MixtureGP":
+    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "MixtureGP":  # type: ignore[override]
         """A copy with further rows, and the same hyperparameters and draws. The draws keep their equal weights.
 
         ``X``, ``Y`` and ``noise`` have the dimensions of the training data. Or, as for BoTorch's own ensembles, they
@@ -109,7 +109,7 @@ class MixtureGP(SingleTaskGP):
         known = None if noise is None else self._as_targets(self._arranged("noise", noise))
         return self._given(X, Y, known)
 
-    def fantasize(
+    def fantasize(  # type: ignore[override]
         self, X: Tensor, sampler: MCSampler, observation_noise: Tensor | None = None, propagate_grads: bool = True
     ) -> "MixtureGP":
         """Condition each draw on its own samples at ``X``. Gradients always reach ``X``.
@@ -118,7 +118,10 @@ class MixtureGP(SingleTaskGP):
         BoTorch's knowledge gradient does that itself, and would else do it twice.
         """
         with fantasize():
-            Y = sampler(self.posterior(X, observation_noise=True if observation_noise is None else observation_noise))
+            noise = True if observation_noise is None else observation_noise
+            posterior: Any = self.posterior(X, observation_noise=noise)
+            # A ModelList gives no rows to the members that a decoupled step leaves out.
+            Y = sampler(posterior) if X.size(-2) else posterior.mean.expand(sampler.sample_shape + posterior.mean.shape)
             known = self._known_noise(observation_noise)
             model = self._given(self._draws_first(self._with_draws(X)), self._draws_first(Y), known)
         model._is_ensemble = False
@@ -140,6 +143,9 @@ class MixtureGP(SingleTaskGP):
             self._cache = _Cache(conditional)
             return conditional
         return self._cache.conditional
+
+    def subset_output(self, idcs: list[int]) -> "MixtureGP":
+        raise NotImplementedError("A subset would have other draws. Pass output_indices to posterior instead.")
 
     def set_train_data(self, inputs: Any = None, targets: Tensor | None = None, strict: bool = True) -> None:
         super().set_train_data(inputs, targets, strict)

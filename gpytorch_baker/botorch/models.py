@@ -57,7 +57,7 @@ class BaKerGP(MixtureGP):
         likelihood: Likelihood | None = None,
         covar_module: Kernel | None = None,
         mean_module: Mean | None = None,
-        outcome_transform: OutcomeTransform | None = DEFAULT,
+        outcome_transform: OutcomeTransform | None = DEFAULT,  # type: ignore[assignment]
         input_transform: InputTransform | None = None,
         *,
         num_draws: int = NUM_DRAWS,
@@ -66,7 +66,6 @@ class BaKerGP(MixtureGP):
             train_X, train_Y, train_Yvar, likelihood, covar_module, mean_module, outcome_transform, input_transform
         )
         self.num_draws = check_count("num_draws", num_draws)
-        vars(self).pop("_subset_batch_dict", None)  # it describes the stock kernel
         with torch.no_grad():
             x = self.transform_inputs(self.train_inputs[0])
         if covar_module is None:
@@ -103,7 +102,7 @@ class DKLBNGP(MixtureGP):
         likelihood: Likelihood | None = None,
         covar_module: Kernel | None = None,
         mean_module: Mean | None = None,
-        outcome_transform: OutcomeTransform | None = DEFAULT,
+        outcome_transform: OutcomeTransform | None = DEFAULT,  # type: ignore[assignment]
         input_transform: InputTransform | None = None,
         *,
         extractor: BatchNormExtractor | None = None,
@@ -118,7 +117,6 @@ class DKLBNGP(MixtureGP):
                 "sets, such as cross-validation folds, would share the network: build a model for each."
             )
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size, minimum=2)
-        vars(self).pop("_subset_batch_dict", None)
         with torch.no_grad():
             x = self.transform_inputs(train_X)
         extractor = _smooth_extractor(x.size(-1)) if extractor is None else extractor
