@@ -25,6 +25,9 @@ from .predictor import Predictor
 from .rows import Rows, Units, likelihood_powers, merge
 from .training import Training
 
+MAX_CHECKED_ROWS = 512
+FITTED_ROWS = 50  # a guess at how many rows' worth of noise a network has absorbed when it stops
+
 
 class Estimator(BaseEstimator):
     """Fits the learner that a subclass builds. See :mod:`gpytorch_baker.estimators` for the shared parameters."""
@@ -177,6 +180,8 @@ class Regressor(RegressorMixin, Estimator):
         else:  # a network that nothing could check is given the doubt of a few rows that it cannot explain
             doubt = min(0.5, 5 / rows.weight.sum().item()) if learner.overfits else 0
             predictor.noise = learner.noise.detach().double().cpu().clamp_min(doubt)
+        if learner.overfits and rows.noise is None:  # a few held-out rows can be lucky ones
+            predictor.widen(rows.take(torch.randperm(rows.size)[:MAX_CHECKED_ROWS]), 1 + FITTED_ROWS / rows.size)
         self.noise_ = (predictor.noise.numpy() * predictor.targets.scale**2).squeeze()[()]  # type: ignore[union-attr]
 
     def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:

@@ -13,6 +13,7 @@ from .learner import MIN_NOISE
 from .rows import Rows
 
 PRIOR_SPREAD = 0.5  # of a correction's logarithm: without it, a few rows that are all right would ask for certainty
+NUM_CHOICES = 4  # that the held-out rows make: the KL weight, the step, the spread and the noise
 TOLERANCE = 0.003  # nats per row: less is no progress
 
 
@@ -73,7 +74,8 @@ def judge(latent: Moments, held: Rows, is_probit: bool) -> Verdict:
         best = losses.sum(-1).argmin()
         found.append((losses[best], logs[best % len(logs)].exp(), noises[best // len(logs)]))
     losses, spread, noise = map(torch.stack, zip(*found, strict=True))
-    return Verdict(losses.sum(0), Correction(spread=spread, noise=noise))
+    optimism = 1 + 2 * NUM_CHOICES / held.size  # as in Akaike's final prediction error
+    return Verdict(losses.sum(0), Correction(spread=spread * optimism**0.5, noise=noise * optimism))
 
 
 def _log_probs(latent: Moments, labels: Tensor, factor: Tensor, is_probit: bool) -> Tensor:

@@ -28,6 +28,7 @@ class Learner(gpytorch.Module):
     :cvar max_steps: The most steps for one KL weight.
     :cvar max_final_steps: The most steps for the annealing.
     :cvar num_draws: How many draws a prediction averages. None leaves it to :func:`~gpytorch_baker.freeze`.
+    :cvar judging_draws: How many it averages on held-out rows.
     :cvar overfits: Whether held-out rows must say when to stop and how sure to be, because the objective does not.
     """
 
@@ -38,6 +39,7 @@ class Learner(gpytorch.Module):
     patience = 2
     max_steps = max_final_steps = 2000
     num_draws: int | None = None
+    judging_draws = 6
     overfits = False
 
     def __init__(self, model: nn.Module, likelihood: Likelihood) -> None:

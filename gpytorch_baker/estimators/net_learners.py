@@ -1,11 +1,13 @@
 """Models with a network in them. Both can overfit, so held-out rows tell them when to stop."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, TensorDataset
 
 from .._ledger import log_prior
 from ..models import DKLBN
@@ -21,7 +23,7 @@ WEIGHT_DECAY = 0.01
 class Network(Learner):
     """A BaKer-Net's ELBO, under one draw for each step."""
 
-    learning_rate = 0.01
+    learning_rate = 0.02
     batch_size = 256
     period = 50
     patience = 4
@@ -52,8 +54,8 @@ class DeepKernel(Learner):
 
     def __init__(self, model: DKLBN, likelihood: Likelihood, rows: Rows, learning_rate: float) -> None:
         super().__init__(model, likelihood)
-        self.learning_rate = learning_rate
-        self.batch_size = min(256 if rows.x.dim() == 2 else 64, max(rows.size // 4, 8))
+        self.learning_rate, self.judging_draws = learning_rate, 24 if rows.x.dim() == 2 else 8
+        self.batch_size = min(256 if rows.x.dim() == 2 else 64, max(rows.size // 4, 32))
 
     def warmed(self, step: int) -> float:
         """Small steps at first, since a noisy target has been learned before the full rate is reached."""
@@ -76,6 +78,7 @@ class DeepKernel(Learner):
         return self.beta * self.model.variational_strategy.kl_divergence().sum() - log_prior(self)
 
     def condition(self, rows: Rows) -> None:
-        x = rows.x[torch.randperm(rows.size)[: self.model.extractor.num_draws * self.batch_size]]
-        x = x if len(x) > 2 else x.repeat_interleave(2, 0)
-        collect_statistics(self.model.extractor, x.to(self.device), batch_size=min(self.batch_size, len(x) - 1))
+        """The draws' batches go through the rows in passes, so that their errors cancel in the mean."""
+        x = rows.x if rows.size > 1 else rows.x.repeat_interleave(2, 0)
+        size = max(len(x) // max(math.ceil(len(x) / self.batch_size), 2), 2)
+        collect_statistics(self.model.extractor, DataLoader(TensorDataset(x), size, shuffle=True))

@@ -19,7 +19,7 @@ from ..prediction.frozen import under_draw
 from ..prediction.observations import OneAgainstRest, observations_of
 from ..prediction.posteriors import Moments
 from .calibration import Correction, moments_of
-from .rows import Units
+from .rows import Rows, Units
 
 SAMPLE_BLOCK = 2048
 
@@ -70,17 +70,27 @@ class Predictor:
             self._frozen = freeze(self._copy(x), num_draws=self.num_draws, seed=self.seed)
         return self._frozen
 
-    def latent(self, x: np.ndarray) -> Moments:
+    def latent(self, rows: Tensor) -> Moments:
         """The calibrated latent moments under each draw, in standard units."""
-        rows = self.tensor(x)
         mean, variance, _ = moments_of(self._freeze(rows).predict(rows), self.is_batched)
         sharpness, spread, misfit = self.correction
         centre = mean.mean(0)
         return Moments(sharpness * (centre + spread * (mean - centre)), spread**2 * variance + misfit)
 
+    def widen(self, rows: Rows, optimism: float) -> None:
+        """Scale a regression's variances up if these training rows' squared errors, times ``optimism``, exceed them."""
+        assert self.noise is not None
+        x = rows.x.to(next(self.model.parameters()).device)
+        mean, variance, _ = self.latent(x if self.inputs is None else x.double())
+        total = variance.mean(0) + mean.var(0, correction=0) + self.noise
+        excess = rows.weight.double() @ ((rows.y - mean.mean(0)).square() / total) / rows.weight.sum()
+        factor = (optimism * excess).clamp_min(1)
+        self.noise = factor * self.noise
+        self.correction = self.correction._replace(spread=factor.sqrt() * self.correction.spread)
+
     def predict(self, x: np.ndarray, noise: np.ndarray | None = None) -> Prediction:
         """:param noise: The known noise variance, ``n x T``, in the units of the targets."""
-        latent = self.latent(x)
+        latent = self.latent(self.tensor(x))
         if isinstance(self.likelihood, BernoulliLikelihood) and latent.mean.size(-1) > 1:
             return Prediction(OneAgainstRest(latent))
         if self.targets is None:
@@ -114,7 +124,7 @@ class Predictor:
                 blocks = [self._paths(drawn, block, int(is_own.sum())) for block in rows.split(SAMPLE_BLOCK)]
                 samples[is_own] = torch.cat(blocks, 1).to(samples)
         center, scale = map(torch.tensor, self.targets)
-        samples = torch.lerp(self.latent(x).mean.mean(0), samples, self.correction.spread)
+        samples = torch.lerp(self.latent(rows).mean.mean(0), samples, self.correction.spread)
         variance = scale**2 * self.correction.noise + (self._noise(len(x), noise) if observed else 0)
         return center + scale * samples + variance.sqrt() * torch.randn_like(samples)
 

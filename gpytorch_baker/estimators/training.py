@@ -22,8 +22,8 @@ from .learner import Learner
 from .rows import Rows
 
 MAX_FAILURES = 8
-JUDGING_DRAWS = 6
 FIRST_PERIOD = 8
+BLIND_STEPS = 300  # for a network, when there are too few rows to hold any out
 FAILURES = (NotPSDError, NanError, FloatingPointError, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
@@ -98,6 +98,8 @@ class Training:
         while steps - last_progress < max(learner.patience * period, 0.5 * last_progress):
             if not is_first and not learner.overfits and steps >= self.best.steps:
                 break  # a GP at a low weight creeps on for long, and what it gains there is overfitting
+            if held is None and learner.overfits and steps >= BLIND_STEPS:
+                break
             if steps >= learner.max_steps:
                 message = f"Training was still making progress after {steps} steps. Raise max_steps for a better fit."
                 warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -126,7 +128,7 @@ class Training:
             self.best.steps // 2, 1 if learner.overfits else 2 * learner.period, self.rows.size // learner.batch_size
         )
         count = min(count, learner.max_steps, learner.max_final_steps)
-        rates = torch.linspace(learner.warmed(self.best.steps), 0, count + 1)[:-1]
+        rates = torch.linspace(learner.warmed(self.best.steps) / (2 if learner.overfits else 1), 0, count + 1)[:-1]
         for part in rates.split(learner.period):
             self._period(self.rows, batches, part.tolist())
         self.best = self.best._replace(state=self._state())
@@ -204,7 +206,7 @@ class Training:
 
     def _judge(self, checkpoint: Checkpoint, rows: Rows, held: Rows) -> Verdict:
         learner = self._ready(checkpoint, rows)
-        stored = (module.max_draws or JUDGING_DRAWS for module in random_modules(learner))
-        prediction = predict(learner.model, held.x.to(learner.device), num_draws=min([JUDGING_DRAWS, *stored]))
+        counts = [learner.judging_draws, *filter(None, (module.max_draws for module in random_modules(learner)))]
+        prediction = predict(learner.model, held.x.to(learner.device), num_draws=min(counts))
         latent = moments_of(prediction, learner.route == "dense")
         return judge(latent, held, isinstance(learner.likelihood, BernoulliLikelihood))

@@ -3,12 +3,12 @@ import math
 import torch
 from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._gradients import GradientSum
 from .._host import add_other_terms
 from ..distributed import add_across_ranks
-from ..models.low_rank_gp import LowRankGP
 from ..normal_equations import Solution
 
 
@@ -22,13 +22,14 @@ class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
 
     >>> from gpytorch.likelihoods import GaussianLikelihood
     >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> from gpytorch_baker.models import LowRankGP
     >>> x = torch.randn(5000, 2)
     >>> model = LowRankGP(x, x[:, 0].sin(), GaussianLikelihood(), BaKerKernel(2, num_pairs=16))
     >>> (-StreamingMarginalLogLikelihood(model.likelihood, model)()).backward()
     """
 
-    def __init__(self, likelihood: Likelihood, model: LowRankGP) -> None:
-        if not isinstance(model, LowRankGP) or likelihood is not model.likelihood:
+    def __init__(self, likelihood: Likelihood, model: ExactGP) -> None:
+        if not hasattr(model, "solve") or likelihood is not model.likelihood:
             raise TypeError("Pass a LowRankGP and its own likelihood: StreamingMarginalLogLikelihood(m.likelihood, m).")
         super().__init__(likelihood, model)
 
