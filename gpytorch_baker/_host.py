@@ -25,10 +25,8 @@ from linear_operator.operators import AddedDiagLinearOperator
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributions import Distribution
-from torch.fx._symbolic_trace import _orig_module_call, _orig_module_getattr
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX as EXTRA_STATE
-from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = [
     "EXTRA_STATE",
@@ -165,6 +163,8 @@ def is_traced(value: Any) -> bool:
 @contextmanager
 def untraced() -> Iterator[None]:
     """During ``torch.export``, run a block on real tensors, and record nothing."""
+    from torch.utils._python_dispatch import _disable_current_modes  # here, so that only export depends on it
+
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 
@@ -176,6 +176,8 @@ def real_module(module: ModuleT) -> Iterator[tuple[ModuleT, dict[int, Tensor]]]:
     It has put traced tensors in the place of the parameters and buffers, and proxies of other types in the place of the
     submodules. This yields the module itself, and the traced tensors by the ``id`` of the real ones.
     """
+    from torch.fx._symbolic_trace import _orig_module_call, _orig_module_getattr
+
     module = module.get_base() if hasattr(type(module), "get_base") else module  # type: ignore[operator]
     tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
     slots = [(table, name, value) for table in tables for name, value in table.items() if is_traced(value)]

@@ -123,13 +123,14 @@ def test_a_stock_kernel_gives_scikit_learns_gp():
     assert (estimator.kl_weight_, estimator.kl_weight_scores_) == (1, {})
 
 
+@capped
 def test_the_kl_weight_falls_only_where_held_out_rows_gain():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (150, 1))
     smooth = BaKerGPRegressor(random_state=0).fit(x, x[:, 0] + 0.3 * rng.normal(size=150))
     assert smooth.kl_weight_ == 1 and list(smooth.kl_weight_scores_) == [1, 0.1]
     x = rng.uniform(-1, 1, (300, 3))
-    net = BaKerNetRegressor(random_state=0).fit(x, np.sin(3 * x).prod(1))
+    net = BaKerNetRegressor(max_steps=300, random_state=0).fit(x, np.sin(3 * x).prod(1))
     scores = net.kl_weight_scores_
     assert net.kl_weight_ == min(scores, key=scores.get) < max(scores)
 

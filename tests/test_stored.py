@@ -3,14 +3,17 @@
 To add the files of a new format: ``python -m tests.test_stored``. Never rewrite those of a released one.
 """
 
+import lzma
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
+from gpytorch.kernels import RBFKernel
+from sklearn.base import clone, is_regressor
 from torch.testing import assert_close
 
-from gpytorch_baker import predict
+from gpytorch_baker import estimators, predict
 from gpytorch_baker.draws import STATE_FORMAT
 from gpytorch_baker.kernels import BaKerKernel
 
@@ -55,6 +58,40 @@ def test_pickles_load(version):
     assert_close(kernel.features(X), expected)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("version", range(1, STATE_FORMAT + 1))
+def test_estimators_load(version):
+    stored = pickle.loads(lzma.decompress((STORED / f"estimators{version}.pkl.xz").read_bytes()))
+    assert {type(estimator).__name__ for estimator, _, _ in stored} == set(estimators.__all__)
+    for estimator, x, expected in stored:
+        assert_close(answers(estimator, x), expected, rtol=1e-3, atol=1e-3)
+        assert clone(estimator).get_params().keys() == estimator.get_params().keys()
+
+
+def answers(estimator, x):
+    found = [*estimator.predict(x, return_std=True)] if is_regressor(estimator) else [estimator.predict_proba(x)]
+    return [*found, estimator.novelty_score(x)] if hasattr(estimator, "novelty_score") else found
+
+
+def fitted_estimators():
+    """One of each class, route and default network, and small."""
+    x, images, labels = torch.randn(30, 2).numpy(), torch.rand(30, 1, 2, 2).numpy(), list("abc" * 10)
+    y, few = x[:, 0] ** 2, {"num_inducing": 4}
+    for estimator, inputs, targets in [
+        (estimators.BaKerGPRegressor(), x, x**2),
+        (estimators.BaKerGPRegressor(BaKerKernel(2, num_pairs=2), route="streaming"), x, y),
+        (estimators.BaKerGPRegressor(route="variational", **few), x, y),
+        (estimators.BaKerGPClassifier(), x, labels),
+        (estimators.BaKerGPClassifier(route="variational", **few), x, y > 1),
+        (estimators.BaKerNetRegressor((4, 3)), x, y),
+        (estimators.BaKerNetClassifier((4, 3)), x, labels),
+        (estimators.DKLBNRegressor(**few), x, y),
+        (estimators.DKLBNClassifier(**few), images, labels),
+    ]:
+        estimator.set_params(max_steps=5, num_draws=2, random_state=0).fit(inputs, targets)
+        yield estimator, inputs[:3], answers(estimator, inputs[:3])
+
+
 def test_a_newer_format_is_refused():
     kernel = BaKerKernel(2)
     state = kernel.state_dict()
@@ -66,9 +103,17 @@ def test_a_newer_format_is_refused():
         pickle.loads(pickle.dumps(kernel))
 
 
+def test_a_newer_estimator_is_refused(monkeypatch):
+    estimator = estimators.BaKerGPRegressor(RBFKernel(), random_state=0).fit(X, X[:, 0])
+    monkeypatch.setattr(estimators.predictor, "STATE_FORMAT", STATE_FORMAT + 1)
+    with pytest.raises(RuntimeError, match="Upgrade"):
+        pickle.loads(pickle.dumps(estimator))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     models = {name: CASES[name]().fit().model for name in NAMES}
     torch.save({name: (m.state_dict(), one_draw(m)) for name, m in models.items()}, STORED / f"format{STATE_FORMAT}.pt")
     kernel = BaKerKernel(2, num_pairs=2)
     (STORED / f"format{STATE_FORMAT}.pkl").write_bytes(pickle.dumps((kernel, kernel.features(X).detach())))
+    (STORED / f"estimators{STATE_FORMAT}.pkl.xz").write_bytes(lzma.compress(pickle.dumps(list(fitted_estimators()))))

@@ -75,8 +75,7 @@ class Estimator(BaseEstimator):
             ):
                 self._train(*data)
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
         return self
 

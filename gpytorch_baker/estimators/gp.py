@@ -96,7 +96,7 @@ class BaKerGPRegressor(Regressor, _GP):
         *,
         mean: Mean | None = None,
         route: str = "auto",
-        num_inducing: int = 512,
+        num_inducing: int = 384,
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
         batch_size: int | None = None,

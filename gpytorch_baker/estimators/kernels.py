@@ -6,7 +6,7 @@ import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.priors import NormalPrior
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._host import replicate
 from ..kernels import WarpedBaKerKernel
@@ -66,7 +66,7 @@ def _relative_log_lengthscale(kernel: Kernel) -> Tensor:
     return kernel.raw_lengthscale - kernel.raw_lengthscale.mean(-1, keepdim=True)
 
 
-def own_copy(name: str, module: Any, kind: type) -> Any:
+def own_copy(name: str, module: Any, kind: type[nn.Module]) -> Any:
     """A copy to train of what the user passed as ``name``, or None."""
     if module is not None and not isinstance(module, kind):
         raise TypeError(f"{name} must be None or a {kind.__name__}, but got {type(module).__name__}.")

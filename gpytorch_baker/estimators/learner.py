@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import gpytorch
 import torch
@@ -32,6 +33,7 @@ class Learner(gpytorch.Module):
     :cvar overfits: Whether held-out rows must say when to stop and how sure to be, because the objective does not.
     """
 
+    model: Any
     route = "variational"
     learning_rate = 0.1
     batch_size = 512

@@ -36,9 +36,9 @@ class BaKerNetRegressor(Regressor, _Net):
     >>> import torch
     >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
     >>> model = BaKerNetRegressor(random_state=0).fit(x, x.sin().ravel())
-    >>> mean, std = model.predict([[1.57]], return_std=True)
-    >>> mean.round(1)
-    array([1.])
+    >>> lower, upper = model.predict_interval([[1.57]])
+    >>> (lower < 1) & (1 < upper)
+    array([ True])
     """
 
     def __init__(

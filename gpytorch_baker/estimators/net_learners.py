@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
@@ -67,7 +68,7 @@ class DeepKernel(Learner):
     def optimizers(self, num_data: float) -> list[Optimizer]:
         network = list(self.model.extractor.parameters())
         known = set(network)
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in network if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
             {"params": [p for p in network if p.dim() <= 1]},
             {"params": [p for p in self.parameters() if p not in known], "lr": 2 * HEAD_RATE},

@@ -155,9 +155,7 @@ class Frozen(nn.Module):
         return moments
 
     def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
-        results = {
-            posterior: _call(posterior, *inputs) for posterior in self.posteriors.children()
-        }  # each distinct one
+        results = {distinct: _call(distinct, *inputs) for distinct in self.posteriors.children()}
         return _stack([results[posterior] for posterior in self.posteriors])
 
 
