@@ -22,6 +22,12 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def check_positive(name: str, value: Any, alternative: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be {alternative} or a positive number, but got {value!r}.")
+    return float(value)
+
+
 def check_kl_weight(value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"kl_weight must be a finite number of at least 0 (1 is the ELBO), but got {value!r}.")
@@ -37,7 +43,9 @@ def check_option(name: str, value: Any, options: Collection[str]) -> str:
 def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Require a finite tensor, of the model's ``dtype`` if that is given."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}. Convert it with torch.as_tensor.")
+        raise TypeError(
+            f"{name} must be a tensor, but got {type(value).__name__}. Convert it with torch.as_tensor(np.array(...))."
+        )
     if dtype is not None and value.dtype != dtype:
         other_fix = f", or the model with model.to({value.dtype})" if value.is_floating_point() else ""
         raise TypeError(

@@ -55,6 +55,10 @@ def checked_input(owner: nn.Module, x: Tensor, dtype: torch.dtype | None) -> Ten
     return check_tensor(f"The input of {type(owner).__name__}", x, dtype)
 
 
+def takes_indices(network: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Embedding) for layer in network.modules())
+
+
 def row_dim(model: nn.Module, x: Tensor) -> int:
     """The dimension of ``x`` that counts points: -2 for a stock GP, else 0, unless the model has a ``row_dim``."""
     if hasattr(type(model), "row_dim"):

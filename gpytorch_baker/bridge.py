@@ -330,7 +330,7 @@ class Bridge(draws.RandomModule, gpytorch.Module):
                 "one draw",
                 f"One draw of the frequencies has been used for over {_MAX_EVALUATIONS_PER_DRAW} gradients, and a fit "
                 "to one draw does not carry over to others. Use a torch.optim optimizer (in BoTorch: "
-                "optimizer=fit_gpytorch_mll_torch), or call gpytorch_baker.redraw(model) after each update.",
+                "see fit_over_draws), or call gpytorch_baker.redraw(model) after each update.",
             )
 
     def _warn_of_unread_kl(self) -> None:

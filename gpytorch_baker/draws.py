@@ -131,6 +131,17 @@ def _end_spent_draws(*_: Any) -> None:
         _spent.clear()
 
 
+def hold(model: nn.Module) -> None:
+    """Declare ``model`` a private copy whose weights will not change. Raise if it cannot predict."""
+    for module in random_modules(model):
+        module.hold()
+
+
+def stored_draws(model: nn.Module) -> int | None:
+    """How many different draws ``model`` has, if some are stored rather than sampled."""
+    return min((module.max_draws for module in random_modules(model) if module.max_draws is not None), default=None)
+
+
 def random_modules(model: nn.Module) -> list[RandomModule]:
     """The distinct modules in ``model`` that hold a draw."""
     if not isinstance(model, nn.Module):

@@ -17,7 +17,7 @@ from sklearn.cluster import kmeans_plusplus
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, SequentialSampler
 
-from ._checks import check_columns, check_tensor
+from ._checks import check_columns, check_tensor, dtype_of
 from ._data import (
     Inputs,
     as_inputs,
@@ -95,6 +95,8 @@ def initialize_from_data(
     inputs, y = _sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)  # type: ignore[arg-type]
     likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
     targets, labels = (y, None) if y is None or _is_regression(y, likelihood) else (None, y)
+    if targets is not None and not targets.is_floating_point():
+        targets = targets.to(dtype_of(model) or torch.float64)
     if targets is not None and hasattr(model, "outcome_transform"):  # a BoTorch model is a GP on what this gives
         targets, _ = copy.deepcopy(model.get_submodule("outcome_transform")).eval()(targets, X=inputs[0])
 
@@ -175,7 +177,9 @@ def _sample_rows(
 def _is_regression(y: Tensor, likelihood: nn.Module | None) -> bool:
     if likelihood is not None:
         location_scale = (gpytorch.likelihoods.StudentTLikelihood, gpytorch.likelihoods.LaplaceLikelihood)
-        return y.is_floating_point() and isinstance(likelihood, (GaussianLikelihoodBase, *location_scale))
+        if isinstance(likelihood, gpytorch.likelihoods.DirichletClassificationLikelihood):
+            return y.is_floating_point()  # its transformed targets
+        return isinstance(likelihood, (GaussianLikelihoodBase, *location_scale))
     return y.is_floating_point() and not ((y == 0) | (y.abs() == 1)).all()
 
 

@@ -15,7 +15,7 @@ from ._checks import check_count, check_extra, check_tensor
 from ._data import as_inputs, full_precision, row_dim, seeded
 from ._host import is_interleaved, replicate
 from .copulas import Copula
-from .draws import random_modules, redraw
+from .draws import hold, random_modules, redraw, stored_draws
 from .kernels.spectral_kernel import SpectralKernel
 from .prediction import Prediction
 
@@ -167,7 +167,7 @@ def plot_copula(
     True
     """
     if not isinstance(copula, Copula):
-        raise TypeError(f"Expected a copula, such as ClaytonCopula(2.0) or kernel.copula, but got {copula!r}.")
+        raise TypeError(f"Expected a copula, such as ClaytonCopula(2.0) or kernel.copula, not {type(copula).__name__}.")
     if index is not None and copula.batch_shape:
         copula = copula.from_raw(copula.to_raw()[index])
     if copula.batch_shape.numel() != 1:
@@ -202,7 +202,7 @@ def plot_reliability(
     >>> plot_reliability([[0.9, 0.1], [0.1, 0.9]], [0, 0]).get_legend_handles_labels()[1]
     ['ECE 0.400']
     """
-    probs, labels = _array("probs", probs), _array("labels", labels)
+    probs, labels = _array("probs", probs), np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
     if probs.ndim != 2 or probs.shape[1] < 2 or labels.shape != probs.shape[:1] or not len(labels):
         raise ValueError(
             f"probs must be n x C and labels n, for n > 0, but they have shapes {probs.shape} and {labels.shape}. "
@@ -210,7 +210,7 @@ def plot_reliability(
         )
     if probs.min() < 0 or not np.allclose(probs.sum(1), 1, atol=0.01):
         raise ValueError("Each row of probs must be probabilities that sum to 1. Apply a softmax to logits.")
-    if not np.isin(labels, np.arange(probs.shape[1])).all():
+    if labels.dtype.kind not in "biuf" or not np.isin(labels, np.arange(probs.shape[1])).all():
         raise ValueError(
             f"labels must be column numbers, from 0 to {probs.shape[1] - 1}. For an estimator, pass "
             "np.searchsorted(estimator.classes_, y)."
@@ -235,11 +235,9 @@ def plot_reliability(
 def _mixture_covariance(model: nn.Module, x: Tensor, num_draws: int, seed: int) -> Tensor:
     with torch.inference_mode(False), torch.no_grad(), full_precision(), seeded(check_count("seed", seed, minimum=0)):
         model = replicate(model)
-        modules = random_modules(model)
-        for module in modules:
-            module.hold()
+        hold(model)
         model.eval()
-        num_draws = min(num_draws, *(module.max_draws or num_draws for module in modules)) if modules else 1
+        num_draws = min(num_draws, stored_draws(model) or num_draws) if random_modules(model) else 1
         means, total = [], torch.zeros((), dtype=torch.float64, device=x.device)
         for _ in range(num_draws):
             redraw(model)

@@ -61,7 +61,7 @@ def test_a_fit_with_scipy_warns():
     _, mll = surrogate()
     with our_warnings() as messages:
         fit_gpytorch_mll_scipy(mll, options={"maxiter": 120})
-    assert any("fit_gpytorch_mll_torch" in message for message in messages)
+    assert any("fit_over_draws" in message for message in messages)
 
 
 def test_losing_the_low_rank_solve_warns():

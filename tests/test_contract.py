@@ -1,4 +1,4 @@
-"""The seven invariants, over every entry of ``cases.py``."""
+"""The seven invariants, over every entry of ``cases/``."""
 
 import copy
 import io

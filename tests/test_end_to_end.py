@@ -26,7 +26,9 @@ def test_the_demo(capsys):
     assert [float(row[2]) > 0 for row in rows.values()] == [True, False, True, False]
 
 
-PAGES = [page for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = [
+    page for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -211,3 +211,14 @@ def test_ctrl_c_leaves_a_usable_model(kind, step):
 def test_a_cap_that_stops_progress_warns():
     with pytest.warns(ConvergenceWarning, match="Raise max_steps"):
         BaKerGPRegressor(max_steps=3, kl_weight=1.0).fit(*sine())
+
+
+@capped
+def test_ctrl_c_after_the_last_step_loses_nothing(monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(BaKerGPRegressor, "_remember", interrupt)
+    with pytest.warns(BaKerWarning, match="at its very end"):
+        assert BaKerGPRegressor(max_steps=10, kl_weight=1.0, random_state=0).fit(*sine()).score(*sine(seed=1)) > 0.7

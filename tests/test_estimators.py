@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from gpytorch.kernels import RBFKernel
+from gpytorch.kernels import LinearKernel, RBFKernel, ScaleKernel
 from gpytorch.means import LinearMean, ZeroMean
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,6 +25,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
+from gpytorch_baker import initialize_from_data, predict
 from gpytorch_baker.estimators import (
     BaKerGPClassifier,
     BaKerGPRegressor,
@@ -35,6 +36,7 @@ from gpytorch_baker.estimators import (
 )
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.nn import BaKerLinear, BatchNormExtractor
+from gpytorch_baker.settings import BaKerWarning
 
 from .helpers import our_warnings, unchanged
 
@@ -268,7 +270,7 @@ def test_images_and_their_novelty():
     strange = digits.images[digits.target >= 4][:200]
     scores = pickle.loads(pickle.dumps(estimator)).novelty_score(np.r_[x[-200:], strange])
     assert roc_auc_score(np.arange(400) >= 200, scores) > 0.9
-    with pytest.raises(ValueError, match=r"had shape \(8, 8\) in fit"):
+    with pytest.raises(ValueError, match="must be n x 8 x 8, as in fit"):
         estimator.predict(x[:, :, :7])
     with pytest.raises(ValueError, match="channels come last"):
         DKLBNClassifier().fit(np.ones((8, 16, 16, 3)), np.arange(8) % 2)
@@ -301,3 +303,65 @@ def test_the_users_extractor(name):
     assert messages == [] and estimator.model_.extractor.num_features == 3
     with pytest.raises(TypeError, match="Wrap the network"):
         DKLBNClassifier(nn.Linear(16, 2)).fit(x, y)
+
+
+@pytest.mark.parametrize("route", ["dense", "variational"])
+def test_a_gp_for_three_classes_and_its_model(route):
+    x, y = make_blobs(60, centers=[[0, 9], [9, 0], [-9, -9]], random_state=0)
+    estimator = quick(BaKerGPClassifier, 5, route=route).fit(x, y)
+    assert estimator.score(x, y) == 1
+    with our_warnings():
+        means = estimator.model_(estimator.model_inputs(x + 0.1)).mean
+    assert_array_equal(means.argmax(0 if route == "dense" else 1), y)
+
+
+@pytest.mark.parametrize("kernel", [ScaleKernel(RBFKernel()), LinearKernel()], ids=["shared", "linear"])
+def test_several_targets_under_a_stock_kernel(kernel):
+    x = table(BaKerGPRegressor)[0]
+    estimator = quick(BaKerGPRegressor, 20, kernel=kernel, kl_weight=1.0).fit(x, 5 + x * [1, 10])
+    assert_allclose(estimator.sample_y(x[:4], 20).mean(-1), 5 + x[:4] * [1, 10], atol=0.5)
+    means = predict(estimator.model_, estimator.model_inputs(x)).mean.numpy().T
+    assert_allclose(estimator.y_center_ + estimator.y_scale_ * means, estimator.predict(x))
+
+
+@pytest.mark.parametrize("case", ["rounding", "wild input", "wild target", "heavy row"])
+def test_one_odd_value_does_not_spoil_the_rest(case):
+    (x, y), (new_x, new_y), options = table(BaKerGPRegressor, 100), table(BaKerGPRegressor, 1000, seed=1), {}
+    if case == "rounding":
+        x[:, 1], new_x[:, 1] = np.resize([0.3, 0.1 + 0.2], 100), np.float32(0.3)
+    elif case == "wild input":
+        x[0, 0] = 9999
+    elif case == "wild target":
+        y[0], options["noise"] = 1e5, np.r_[1e10, np.full(99, 0.01)]
+        with pytest.warns(BaKerWarning, match="extreme targets"):
+            quick(BaKerGPRegressor).fit(x, y)
+    else:
+        options["sample_weight"] = np.r_[1000, np.ones(99)]
+    estimator = quick(BaKerGPRegressor, 45, kl_weight=1.0).fit(x, y, **options)
+    lower, upper = estimator.predict_interval(new_x)
+    assert estimator.score(new_x, new_y) > 0.9 and np.mean((lower < new_y) & (new_y < upper)) > 0.9
+
+
+def test_a_network_learns_categories_that_were_measured_repeatedly():
+    rng, category = np.random.default_rng(0), np.arange(300) % 30
+    x, effect = np.eye(30)[category], rng.normal(size=30)[category]
+    estimator = quick(BaKerNetRegressor, 200, kl_weight=0.01).fit(x, effect + 0.1 * rng.normal(size=300))
+    assert estimator.score(x, effect) > 0.95
+
+
+def test_a_rare_class_stays_rare():
+    x, y = np.random.default_rng(0).normal(size=(400, 2)), np.arange(400) < 4
+    estimator = quick(DKLBNClassifier, 60, kl_weight=1.0).fit(x + 4 * y[:, None], y)
+    assert estimator.predict_proba(x)[:, 1].mean() < 0.01
+
+
+def test_a_frozen_extractor_stays_as_it_is():
+    x, extractor = torch.rand(30, 3) * 100, BatchNormExtractor.mlp(3, num_draws=4)
+    initialize_from_data(extractor, x)
+    expected = extractor.requires_grad_(False).eval().network(x)
+    with pytest.warns(BaKerWarning, match="all draws are equal"):
+        estimator = quick(DKLBNRegressor, extractor=extractor).fit(x / 5, x[:, 0])
+    assert torch.equal(estimator.model_.extractor.network(estimator.model_inputs(x)), expected)
+    with pytest.raises(ValueError, match="the extractor stores 4"):
+        estimator.set_params(num_draws=5).fit(x, x[:, 0])
+    assert len(quick(DKLBNRegressor, num_draws=40).fit(x, x[:, 0]).predict_distribution(x).draw_means) == 40

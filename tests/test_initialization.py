@@ -167,3 +167,11 @@ def test_fixed_inducing_points_and_amplitudes_stay():
     assert not kernel.raw_amplitudes.any()
     assert torch.equal(kernel.bridge.radial, radial)
     assert_close(kernel.sample_frequencies(100)[0][:, 1], torch.full((100, 1), 40.0), atol=0.5, rtol=0)
+
+
+def test_integer_targets_of_a_regression_count_as_numbers():
+    x, y = torch.randn(30, 1), torch.randint(100, 200, (30,))
+    model = Exact(x, y, gpytorch.kernels.ScaleKernel(BaKerKernel(1, num_pairs=4)))
+    initialize_from_data(model, x, y)
+    assert model.mean_module.constant.item() == pytest.approx(y.double().mean().item())
+    assert model.likelihood.noise.item() == pytest.approx(0.1 * y.double().var(correction=0).item(), rel=0.05)

@@ -115,6 +115,8 @@ WORDING = {
     r"[Tt]his package's kernels and networks": "kernels with a bridge",
     rf":mod:`~{OURS}\.spectra`": ":mod:`.spectra`",
     r"``ScaleKernel``s": "scale kernels",
+    r"see fit_over_draws": "optimizer=fit_gpytorch_mll_torch",
+    r"; BaKerGP's is the mixture over draws": "",
     r"this package's warnings": "the warnings about draws",
     r"GPyTorch's (``\w+Strategy``)": r"A \1",
     r"all stored sets of batch-norm statistics; else ": "",

@@ -14,7 +14,8 @@ Columns and targets may have any scale. Each estimator takes these keyword argum
 
 After ``fit`` it has these attributes:
 
-:model\\_: The fitted GPyTorch model or network. It works in standard units.
+:model\\_: The fitted GPyTorch model or network. It takes ``model_inputs(X)``, and a regressor's gives
+    ``(y - y_center_) / y_scale_``.
 :route\\_: ``"dense"``, ``"streaming"`` or ``"variational"``.
 :kl_weight\\_, kl_weight_scores\\_: The KL weight, and the held-out loss of each that was tried.
 :n_iter\\_, loss_curve\\_: The number of steps, and the mean loss over each stretch of them.

@@ -1,6 +1,5 @@
 """The scikit-learn side of the estimators: checking input, and giving results in the user's terms."""
 
-import math
 import numbers
 from typing import Any
 
@@ -14,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .. import settings
-from .._checks import check_count, check_kl_weight
+from .._checks import check_count, check_kl_weight, check_positive, warn
 from .._data import full_precision, seeded
 from .._ledger import Ledger
 from ..draws import new_seed
@@ -22,7 +21,7 @@ from ..prediction import Prediction
 from .calibration import Correction
 from .learner import MIN_NOISE, Learner
 from .predictor import Predictor
-from .rows import Rows, Units, likelihood_powers, merge
+from .rows import Rows, Units, has_outliers, likelihood_powers, merge
 from .training import Training
 
 MAX_CHECKED_ROWS = 512
@@ -66,6 +65,7 @@ class Estimator(BaseEstimator):
         try:
             seed = _seed_of(self.random_state)
             data = merge(*self._encode(as_numpy(X), as_numpy(y), sample_weight, noise))
+            torch.empty((), device=self.device)  # a generator is only seeded once its device is in use
             with (
                 seeded(seed),
                 torch.inference_mode(False),
@@ -84,7 +84,9 @@ class Estimator(BaseEstimator):
         weight = likelihood_powers(weight, group, is_regression)
         self._input_shape = x.shape[1:]
         inputs = Units.of_inputs(x.astype(np.float64), weight) if self._is_table(x) else None
-        targets = Units.of_targets(y, weight) if is_regression else None
+        targets = Units.of_targets(y, weight, noise) if is_regression else None
+        if is_regression and noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
+            warn("A few extreme targets will dominate the fit. Drop them, give their noise=, or take a logarithm of y.")
         if targets is not None:
             y, noise = targets.standardize(y), noise if noise is None else (noise / targets.scale**2).clip(MIN_NOISE)
         x = self._as_model_input(x) if inputs is None else inputs.standardize(x)
@@ -94,10 +96,17 @@ class Estimator(BaseEstimator):
 
         learner = self._configured(self._learner(rows))
         is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
-        kl_weights = learner.kl_weights(rows.size) if is_auto else [check_kl_weight(self.kl_weight)]
+        kl_weights = learner.kl_weights() if is_auto else [check_kl_weight(self.kl_weight)]
         training = Training(learner, rows, kl_weights, bool(self.verbose))
-        learner = training.run()
+        training.run()
+        try:
+            self._finish(training, inputs, targets)
+        except KeyboardInterrupt:
+            warn("Training was interrupted at its very end. Finishing; a second Ctrl-C discards the fit.")
+            self._finish(training, inputs, targets)
 
+    def _finish(self, training: Training, inputs: Units | None, targets: Units | None) -> None:
+        learner, rows = training.result(), training.rows
         self.model_, self.route_ = learner.model, learner.route
         self.kl_weight_, self.kl_weight_scores_ = training.best.kl_weight, training.kl_scores
         self.n_iter_, self.loss_curve_ = training.steps, training.losses
@@ -124,19 +133,30 @@ class Estimator(BaseEstimator):
             if getattr(self, name) is not None:
                 setattr(learner, name, check_count(name, getattr(self, name), minimum))
         if self.learning_rate is not None:
-            if not isinstance(self.learning_rate, numbers.Real) or not 0 < float(self.learning_rate) < math.inf:
-                raise ValueError(f"learning_rate must be None or a positive number, but got {self.learning_rate!r}.")
-            learner.learning_rate = float(self.learning_rate)
+            learner.learning_rate = check_positive("learning_rate", self.learning_rate, "None")
         if not all(isinstance(term, Ledger) for term in learner.added_loss_terms()):
             raise ValueError("A kernel that adds a term to the loss is not supported. Pass its base kernel.")
         return learner.to(torch.device(self.device))
 
     def _inputs(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        x = validate_data(self, as_numpy(X), reset=False, **self._array_options())
-        if x.shape[1:] != self._input_shape:
-            raise ValueError(f"Each input had shape {self._input_shape} in fit, but X has shape {x.shape}. Reshape it.")
+        X = as_numpy(X)
+        if len(self._input_shape) > 1:  # scikit-learn would speak of features
+            self._check_shape(np.shape(X))
+        x = validate_data(self, X, reset=False, **self._array_options())
+        self._check_shape(x.shape)
         return self._as_model_input(x) if self._predictor.inputs is None else x
+
+    def model_inputs(self, X: Any) -> Tensor:
+        """``X`` as ``model_`` takes it: in standard units, and with its dtype and device."""
+        x = self._inputs(X)
+        rows = self._predictor.tensor(x)
+        return rows.to(self._dtype) if rows.is_floating_point() else rows
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if shape[1:] != self._input_shape:
+            expected = " x ".join(map(str, self._input_shape))
+            raise ValueError(f"X must be n x {expected}, as in fit, but has shape {shape}. For one input pass X[None].")
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_predictor")
@@ -146,7 +166,8 @@ class Regressor(RegressorMixin, Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Any:
         """Train on ``X`` and ``y`` (``n``, or ``n x T``). If this raises, an earlier fit stays as it was.
 
-        :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out.
+        :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out. Unless inputs recur with
+            other targets, only the ratios of the weights count.
         :param noise: The known noise variance, in the units of ``y`` squared: a number, or one for each row, or for
             each entry of ``y``. The default is to learn one for each target.
         """
@@ -179,9 +200,12 @@ class Regressor(RegressorMixin, Estimator):
         else:  # a network that nothing could check is given the doubt of a few rows that it cannot explain
             doubt = min(0.5, 5 / rows.weight.sum().item()) if learner.overfits else 0
             predictor.noise = learner.noise.detach().double().cpu().clamp_min(doubt)
-        if learner.overfits and rows.noise is None:  # a few held-out rows can be lucky ones
+        is_uneven = rows.weight.max() > 5 * rows.weight.median()
+        if rows.noise is None and (learner.overfits or is_uneven):  # few rows, then, have set the noise
             predictor.widen(rows.take(torch.randperm(rows.size)[:MAX_CHECKED_ROWS]), 1 + FITTED_ROWS / rows.size)
-        self.noise_ = (predictor.noise.numpy() * predictor.targets.scale**2).squeeze()[()]  # type: ignore[union-attr]
+        assert predictor.targets is not None
+        self.y_center_, self.y_scale_ = (part.squeeze()[()] for part in predictor.targets[:2])  # type: ignore[union-attr]
+        self.noise_ = predictor.noise.numpy().squeeze()[()] * self.y_scale_**2
 
     def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`, in the units of ``y``.

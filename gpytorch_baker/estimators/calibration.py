@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import one_hot
 
 from ..prediction import Prediction
 from ..prediction.posteriors import Moments
@@ -79,10 +79,11 @@ def judge(latent: Moments, held: Rows, is_probit: bool) -> Verdict:
 
 
 def _log_probs(latent: Moments, labels: Tensor, factor: Tensor, is_probit: bool) -> Tensor:
-    """A softmax is integrated by MacKay's approximation. As in Platt's scaling, four labels count as noise."""
+    """A softmax is integrated by MacKay's approximation. As in Platt's scaling, four labels count as shuffled."""
     mean, variance = factor * latent.mean, latent.variance
     logits = mean / (1 + (1 if is_probit else torch.pi / 8) * variance).sqrt()
     if is_probit:
         logits = torch.special.log_ndtr(torch.cat([-logits, logits], -1) if mean.size(-1) == 1 else logits)
     mixed = logits.log_softmax(-1).logsumexp(0) - math.log(len(logits))
-    return -cross_entropy(mixed, labels, reduction="none", label_smoothing=4 / (len(labels) + 4))
+    targets = one_hot(labels, mixed.size(-1)).to(mixed)
+    return (mixed * targets.lerp(targets.mean(0), 4 / (len(labels) + 4))).sum(-1)

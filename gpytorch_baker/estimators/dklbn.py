@@ -9,10 +9,14 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import nn
 
+from .._checks import check_count
+from .._data import takes_indices
+from .._host import replicate
 from ..initialization import initialize_from_data
 from ..models import DKLBN
 from ..models.dklbn import check_extractor
 from ..nn import BatchNormExtractor, temper
+from ..nn.standardize import Standardize
 from ..prediction import NoveltyScore
 from ..prediction.novelty import MAX_ROWS
 from .base import Classifier, Estimator, Regressor
@@ -24,6 +28,11 @@ from .rows import Rows
 
 JITTER = 1e-4  # float32's, which must stay when a table is predicted in float64
 MAX_CHANNELS = 4  # of an image that has them last
+
+
+def _set_layers(extractor: nn.Module) -> list[Standardize]:
+    """The layers that hold the units in which a network was trained."""
+    return [layer for layer in extractor.modules() if isinstance(layer, Standardize) and layer.initialized]
 
 
 class _DKLBN(Estimator):
@@ -39,10 +48,11 @@ class _DKLBN(Estimator):
         if self.extractor is None:
             return x.ndim == 2
         check_extractor(self.extractor)
-        return x.ndim == 2 and len(self.extractor.input_shape or ()) < 2 and not self._takes_indices()
+        has_units = self._takes_indices() or bool(_set_layers(self.extractor))
+        return x.ndim == 2 and len(self.extractor.input_shape or ()) < 2 and not has_units
 
     def _takes_indices(self) -> bool:
-        return self.extractor is not None and any(isinstance(m, nn.Embedding) for m in self.extractor.modules())
+        return self.extractor is not None and takes_indices(self.extractor)
 
     def _as_model_input(self, x: np.ndarray) -> np.ndarray:
         """Images as real numbers, ``n x C x H x W``."""
@@ -61,18 +71,33 @@ class _DKLBN(Estimator):
 
     def _learner(self, rows: Rows) -> Learner:
         likelihood, count = likelihood_for(rows, 0.5)
-        extractor = own_copy("extractor", self.extractor, BatchNormExtractor)
+        num_draws = 32 if self.num_draws is None else check_count("num_draws", self.num_draws)
+        if self.extractor is None:
+            extractor = default_extractor(rows.x.shape[1:], count, max(num_draws, 32))
+        elif self.num_draws is not None and num_draws > self.extractor.num_draws:
+            raise ValueError(
+                f"num_draws is {num_draws}, but the extractor stores {self.extractor.num_draws}. Lower it."
+            )
+        else:
+            extractor = replicate(self.extractor).cpu()
+            extractor.training = True  # so that layers in eval mode that cannot learn are noted as frozen
+            extractor.train()
         model = DKLBN(
-            extractor or default_extractor(rows.x.shape[1:], count),
+            extractor,
             self.num_inducing,
             num_outputs=count,
             kernel=None if self.kernel is None else own_kernel(self.kernel, batch_of(count)),
             mean=own_copy("mean", self.mean, Mean),
         ).float()
         temper(model, rows.size)
+        kept = _set_layers(extractor)
+        for layer in kept:
+            vars(layer)["initialize_from_inputs"] = lambda *_: None
         initialize_from_data(
-            model, rows.x, rows.y.squeeze(-1), likelihood=copy.deepcopy(likelihood)
+            model, rows.x, rows.tame_y.squeeze(-1), likelihood=copy.deepcopy(likelihood)
         )  # its noise stays high
+        for layer in kept:
+            del layer.initialize_from_inputs
         model.base_strategy.jitter_val = JITTER
         rate = 0.001 if self.extractor is not None else 0.01 if rows.x.dim() == 2 else 0.003  # one's own may be trained
         return DeepKernel(model, likelihood.float(), rows, rate)
@@ -84,9 +109,8 @@ class _DKLBN(Estimator):
 
     def novelty_score(self, X: Any) -> np.ndarray:
         """One number for each input, higher for stranger ones. See :class:`~gpytorch_baker.NoveltyScore`."""
-        x = self._inputs(X)
-        rows = self._predictor.tensor(x)
-        return self._novelty(rows.float() if rows.is_floating_point() else rows).numpy(force=True)
+        rows = self.model_inputs(X)
+        return self._novelty(rows).numpy(force=True)
 
 
 class DKLBNRegressor(Regressor, _DKLBN):
@@ -96,7 +120,8 @@ class DKLBNRegressor(Regressor, _DKLBN):
     :mod:`gpytorch_baker.estimators` describes the other parameters.
 
     :param extractor: Your own ``BatchNormExtractor``, which is copied. It gets rows standardized, unless it has an
-        ``nn.Embedding`` or the ``input_shape`` of an image; it gets images as they are.
+        ``nn.Embedding``, the ``input_shape`` of an image, or units of its own from ``initialize_from_data``. It gets
+        images as they are.
     :param kernel: Your own, on the extractor's features, of which the default has 16. Default: RBF.
     :param mean: Your own, on the features too. Default: a constant.
     :param num_inducing: The number of inducing points.

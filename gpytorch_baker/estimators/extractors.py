@@ -78,7 +78,7 @@ class TableNetwork(nn.Module):
         return self.linear(x) + self.gate * self.deep(x)
 
 
-def default_extractor(shape: torch.Size, num_outputs: int) -> BatchNormExtractor:
+def default_extractor(shape: torch.Size, num_outputs: int, num_draws: int) -> BatchNormExtractor:
     """For inputs of this shape: rows, or ``channels x height x width``."""
     num_features = max(NUM_FEATURES, min(num_outputs, WIDTHS[-1]))
     if len(shape) == 1:
@@ -87,4 +87,4 @@ def default_extractor(shape: torch.Size, num_outputs: int) -> BatchNormExtractor
         depth = max(2, math.ceil(math.log2(math.sqrt(shape[1:].numel()) / MAX_SIDE)))
         network = architectures.conv(shape, True, num_features, (32, *[64] * (depth - 1)))
         network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return BatchNormExtractor(network, num_features=num_features, input_shape=shape)
+    return BatchNormExtractor(network, num_features=num_features, num_draws=num_draws, input_shape=shape)

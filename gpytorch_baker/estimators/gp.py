@@ -38,7 +38,7 @@ class _GP(Estimator):
             learner = Streaming(rows, kernel, mean)
         else:
             learner = (DenseClassification if rows.num_classes else DenseRegression)(rows, kernel, mean)
-        y = None if rows.num_classes else rows.y.mT if route == "dense" and count > 1 else rows.y.squeeze(-1)
+        y = None if rows.num_classes else rows.tame_y.mT if route == "dense" and count > 1 else rows.tame_y.squeeze(-1)
         initialize_from_data(learner.double().model, rows.x, y, likelihood=learner.likelihood)
         if self.kernel is None and route != "streaming":
             start_default(kernel, is_regression=not rows.num_classes)

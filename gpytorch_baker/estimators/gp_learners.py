@@ -1,6 +1,7 @@
 """The three routes of a GP: dense, streaming and variational."""
 
 import math
+from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -41,6 +42,14 @@ class DenseGP(ExactGP):
         if self.train_targets.dim() > 1:
             mean = mean.expand(len(self.train_targets), -1)
         return MultivariateNormal(mean, self.covar_module(x))
+
+    def as_rows(self, x: Tensor) -> Tensor:
+        return x
+
+    def __call__(self, x: Tensor, **kwargs: Any) -> MultivariateNormal:
+        if not self.training and x.dim() == 2:  # GPyTorch cannot predict a batch from a kernel that it shares
+            x = x.expand(*self.train_targets.shape[:-1], -1, -1)
+        return super().__call__(x, **kwargs)
 
 
 class SparseGP(ApproximateGP):
@@ -179,7 +188,8 @@ class Variational(Learner):
         mean = ConstantMean(batch_shape=batch_of(count)) if mean is None else mean
         size = min(num_inducing, int(rows.group.max()) + 1)
         super().__init__(SparseGP(rows.x[:size].clone(), count, kernel, mean), likelihood)
-        self.model.likelihood = likelihood
+        if rows.num_classes <= 2:  # more have no likelihood in GPyTorch
+            self.model.likelihood = likelihood
         self.num_classes = rows.num_classes
 
     def _log_probs(self, output: MultivariateNormal, batch: Rows) -> Tensor:

@@ -12,8 +12,6 @@ from .._host import replicate
 from ..kernels import WarpedBaKerKernel
 from .dense import MaternKernel
 
-NUM_PAIRS = 8
-
 
 def scaled(kernel: Kernel, batch_shape: torch.Size) -> ScaleKernel:
     """``kernel`` times a variance that is learned as a logarithm, under a wide prior."""
@@ -29,7 +27,7 @@ def default_kernel(num_dims: int, batch_shape: torch.Size, is_regression: bool) 
     """
     spread, smoothness = (1.5, (2.5, 0.5)) if is_regression else (0.3, (2.5,))
     parts = [scaled(_matern(nu, num_dims, batch_shape, spread), batch_shape) for nu in smoothness]
-    kernel = WarpedBaKerKernel(sum(parts[1:], parts[0]), num_dims, num_pairs=NUM_PAIRS, batch_shape=batch_shape)
+    kernel = WarpedBaKerKernel(sum(parts[1:], parts[0]), num_dims, batch_shape=batch_shape)
     kernel.register_prior("displacement_prior", NormalPrior(0.0, 1.0), _displacement)
     kernel.register_prior("lengthscale_prior", NormalPrior(0.0, spread), _relative_log_lengthscale)
     return kernel

@@ -52,7 +52,7 @@ class Learner(gpytorch.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def kl_weights(self, num_data: int) -> Sequence[float]:
+    def kl_weights(self) -> Sequence[float]:
         """The candidates for ``kl_weight="auto"``, the most cautious first."""
         return (1.0, 0.1, 0.01) if any(bridge.posterior in ("full", "copula") for bridge in bridges(self)) else (1.0,)
 

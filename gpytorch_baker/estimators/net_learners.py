@@ -35,8 +35,8 @@ class Network(Learner):
         super().__init__(model, likelihood)
         self._bearable = default_kl_weight(model, num_data)
 
-    def kl_weights(self, num_data: int) -> Sequence[float]:
-        return [min(1.0, self._bearable * factor) for factor in (1, 0.1, 0.01)][: len(super().kl_weights(num_data))]
+    def kl_weights(self) -> Sequence[float]:
+        return [self._bearable * factor for factor in super().kl_weights()]
 
     def optimizers(self, num_data: float) -> list[Optimizer]:
         groups = [{"params": self.model.parameters()}, {"params": self.likelihood.parameters(), "lr": HEAD_RATE}]

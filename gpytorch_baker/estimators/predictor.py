@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._data import full_precision
 from .._host import replicate
-from ..draws import STATE_FORMAT, check_format, random_modules
+from ..draws import STATE_FORMAT, check_format, hold
 from ..prediction import Frozen, Prediction, freeze
 from ..prediction.frozen import under_draw
 from ..prediction.observations import OneAgainstRest, observations_of
@@ -83,7 +83,8 @@ class Predictor:
         x = rows.x.to(next(self.model.parameters()).device)
         mean, variance, _ = self.latent(x if self.inputs is None else x.double())
         total = variance.mean(0) + mean.var(0, correction=0) + self.noise
-        excess = rows.weight.double() @ ((rows.y - mean.mean(0)).square() / total) / rows.weight.sum()
+        weight = rows.weight.double().clamp_max(rows.weight.median())  # a heavy row is fitted all too well
+        excess = weight @ ((rows.y - mean.mean(0)).square() / total) / weight.sum()
         factor = (optimism * excess).clamp_min(1)
         self.noise = factor * self.noise
         self.correction = self.correction._replace(spread=factor.sqrt() * self.correction.spread)
@@ -95,7 +96,7 @@ class Predictor:
             return Prediction(OneAgainstRest(latent))
         if self.targets is None:
             return Prediction(observations_of(self.likelihood, latent, None, None))
-        center, scale = map(torch.tensor, self.targets)
+        center, scale = map(torch.tensor, self.targets[:2])
         latent = Moments(center + scale * latent.mean, scale**2 * latent.variance)
         return Prediction(observations_of(None, latent, None, self._noise(len(x), noise).squeeze(-1)))
 
@@ -114,8 +115,7 @@ class Predictor:
         assert self.targets is not None
         rows = self.tensor(x)
         model, num_draws = self._copy(rows), self._freeze(rows).num_draws
-        for module in random_modules(model):
-            module.hold()
+        hold(model)
         owners, generator = torch.randint(num_draws, (count,)), torch.Generator().manual_seed(self.seed)
         samples = torch.empty(count, len(x), len(self.targets.scale), dtype=torch.float64)
         for index in range(num_draws):
@@ -123,7 +123,7 @@ class Predictor:
             if is_own.any():
                 blocks = [self._paths(drawn, block, int(is_own.sum())) for block in rows.split(SAMPLE_BLOCK)]
                 samples[is_own] = torch.cat(blocks, 1).to(samples)
-        center, scale = map(torch.tensor, self.targets)
+        center, scale = map(torch.tensor, self.targets[:2])
         samples = torch.lerp(self.latent(rows).mean.mean(0), samples, self.correction.spread)
         variance = scale**2 * self.correction.noise + (self._noise(len(x), noise) if observed else 0)
         return center + scale * samples + variance.sqrt() * torch.randn_like(samples)
@@ -133,6 +133,7 @@ class Predictor:
             gpytorch.settings.fast_computations(False, False, False),
             gpytorch.settings.fast_pred_var(False),
             gpytorch.settings.debug(False),
+            gpytorch.settings.lazily_evaluate_kernels(not self.is_batched),  # no kernel's own way to predict
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore", NumericalWarning)  # a smooth function's covariance needs jitter

@@ -44,6 +44,11 @@ class Rows(NamedTuple):
         """The number of latent functions: one for each target, one for two classes, or one for each class."""
         return self.y.size(-1) if self.y.is_floating_point() else 1 if self.num_classes == 2 else self.num_classes
 
+    @property
+    def tame_y(self) -> Tensor:
+        """The targets to start a model from. One with a known, huge noise may lie anywhere."""
+        return self.y if self.noise is None else self.y.clamp(-4, 4)
+
     def take(self, index: Tensor) -> "Rows":
         return Rows(*(part if part is None else part[index] for part in self))  # type: ignore[arg-type]
 
@@ -59,8 +64,13 @@ class Rows(NamedTuple):
                 yield self.take(index)
 
     def hold_out(self) -> tuple["Rows", "Rows | None"]:
-        """Rows to train on and rows to judge by. Equal inputs stay together, and each class stays in training."""
-        num_groups = int(self.group.max()) + 1
+        """Rows to train on and rows to judge by. Equal inputs stay together, and each class stays in training.
+
+        But where a few inputs were each measured several times, new measurements of those are what is to be predicted.
+        """
+        is_measured_again = not self.num_classes and self.size >= 2 * (int(self.group.max()) + 1)
+        group = self.place if is_measured_again else self.group
+        num_groups = int(group.max()) + 1
         if num_groups < MIN_GROUPS:
             return self, None
         order = torch.randperm(num_groups)
@@ -69,34 +79,59 @@ class Rows(NamedTuple):
             labels[self.group.numpy()] = self.y.numpy()
             order = order[torch.from_numpy(labels)[order].argsort(stable=True)]
         count = min(int(HELD_SHARE * num_groups), MAX_HELD)
-        is_held = torch.isin(self.group, order[((torch.arange(count) + 0.5) * num_groups / count).long()])
+        is_held = torch.isin(group, order[((torch.arange(count) + 0.5) * num_groups / count).long()])
         if self.num_classes:
             is_held &= ~torch.isin(self.group, self.group[~torch.isin(self.y, self.y[~is_held])])
         return (self.take(~is_held), self.take(is_held)) if is_held.any() else (self, None)
 
 
 class Units(NamedTuple):
-    """``(value - center) / scale`` is standardized. An infinite scale hides a column."""
+    """``(value - center) / scale`` is standardized. An infinite scale hides a column.
+
+    :param is_wild: Marks the columns whose standardized values z then become 3 asinh(z / 3).
+    """
 
     center: np.ndarray
     scale: np.ndarray
+    is_wild: np.ndarray | bool = False
 
     @classmethod
     def of_inputs(cls, x: np.ndarray, weight: np.ndarray) -> "Units":
-        """A column with two values is scaled by half their gap, so that a rare one is no outlier."""
-        center, scale = _moments(x, weight)
+        """Neither a few extreme values nor the rarer of two set a column's scale."""
+        is_wild = has_outliers(x)
+        center, scale = _moments(np.where(is_wild, _trimmed(x), x), weight)
         low, high = x.min(0), x.max(0)
         scale = np.where(((x == low) | (x == high)).all(0), high / 2 - low / 2, scale)
-        return cls(center, np.where(scale > 0, scale, np.inf))
+        return cls(center, np.where(_varies(x) & (scale > 0), scale, np.inf), is_wild)
 
     @classmethod
-    def of_targets(cls, y: np.ndarray, weight: np.ndarray) -> "Units":
+    def of_targets(cls, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> "Units":
+        """Rows that are known to be far noisier than most have little say."""
+        if noise is not None:
+            noise, limit = noise.max(1), 100 * np.median(noise.max(1))
+            weight = weight * np.divide(limit, noise, out=np.ones_like(noise), where=noise > limit)
         center, scale = _moments(y, weight)
-        return cls(center, np.where(np.ptp(y, axis=0) > 0, scale, 1e-8 * np.maximum(abs(center), 1)))
+        return cls(center, np.where(_varies(y) & (scale > 0), scale, 1e-8 * np.maximum(abs(center), 1)))
 
     def standardize(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            return ((values - self.center) / self.scale).clip(-MAX_SIGMAS, MAX_SIGMAS)
+            z = ((values - self.center) / self.scale).clip(-MAX_SIGMAS, MAX_SIGMAS)
+        return np.where(self.is_wild, 3 * np.arcsinh(z / 3), z) if np.any(self.is_wild) else z
+
+
+def has_outliers(values: np.ndarray) -> np.ndarray:
+    """For each column, whether the outer hundredth at each end triples its standard deviation."""
+    trimmed, ones = _trimmed(values), np.ones(len(values))
+    return (len(values) >= MIN_GROUPS) & _varies(trimmed) & (_moments(values, ones)[1] / 3 > _moments(trimmed, ones)[1])
+
+
+def _trimmed(values: np.ndarray) -> np.ndarray:
+    return values.clip(np.quantile(values, 0.01, 0, method="higher"), np.quantile(values, 0.99, 0, method="lower"))
+
+
+def _varies(values: np.ndarray) -> np.ndarray:
+    """For each column, whether it changes by more than rounding."""
+    return values.max(0) / 2 - values.min(0) / 2 > 8 * np.finfo(float).eps * abs(values).max(0)
 
 
 def _moments(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from .._checks import warn
 from .._host import replicate
-from ..draws import random_modules, redraw
+from ..draws import redraw, stored_draws
 from ..prediction import predict
 from .calibration import TOLERANCE, Correction, Verdict, judge, moments_of
 from .learner import Learner
@@ -24,6 +24,10 @@ from .rows import Rows
 MAX_FAILURES = 8
 FIRST_PERIOD = 8
 BLIND_STEPS = 300  # for a network, when there are too few rows to hold any out
+ADVICE = (
+    "Lower learning_rate; check that your kernel, mean and extractor give finite values and that the kernel is "
+    "positive definite; if you gave noise=, raise it."
+)
 FAILURES = (NotPSDError, NanError, FloatingPointError, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
@@ -56,17 +60,22 @@ class Training:
         self._good = self.best.state
         self._verbose = verbose
 
-    def run(self) -> Learner:
-        """Train, and return a copy of the learner that is ready to predict. Ctrl-C ends the training early."""
+    def run(self) -> None:
+        """Train. Ctrl-C ends it early."""
         with tqdm(unit=" steps", disable=not self._verbose) as self._bar:
             try:
                 self._search()
                 self._anneal()
+            except FAILURES as error:
+                raise RuntimeError(f"The model could not predict its held-out rows ({error}). {ADVICE}") from error
             except KeyboardInterrupt:
                 if not self.best.steps:
                     self.best = self.best._replace(state=self._state())
                 warn(f"Training was interrupted after {self.steps} steps. The estimator holds the best model so far.")
             self._bar.set_description(f"kl_weight {self.best.kl_weight:.3g}")
+
+    def result(self) -> Learner:
+        """A copy of the learner in its best state, ready to predict."""
         return self._ready(self.best, self.rows)
 
     @property
@@ -76,7 +85,7 @@ class Training:
         return self.best.verdict.correction if is_needed and self.best.verdict else None
 
     def _search(self) -> None:
-        is_judged = self.learner.overfits or len(self.kl_weights) > 1 or self.rows.num_classes > 2
+        is_judged = self.learner.overfits or min(self.kl_weights) < 1 or self.rows.num_classes > 2
         rows, held = self.rows.hold_out() if is_judged else (self.rows, None)
         for weight in self.kl_weights if held is not None else self.kl_weights[:1]:
             is_first = not self.kl_scores
@@ -159,9 +168,8 @@ class Training:
                 self.failures += 1
                 if self.failures > MAX_FAILURES:
                     raise RuntimeError(
-                        f"Training failed {self.failures} times, though the step was halved each time ({error}). Lower "
-                        "learning_rate; check that your kernel, mean and extractor give finite values and that the "
-                        "kernel is positive definite; if you gave noise=, raise it."
+                        f"Training failed {self.failures} times, though the step was halved each time ({error}). "
+                        + ADVICE
                     ) from error
                 self._restart(rows)
 
@@ -206,7 +214,7 @@ class Training:
 
     def _judge(self, checkpoint: Checkpoint, rows: Rows, held: Rows) -> Verdict:
         learner = self._ready(checkpoint, rows)
-        counts = [learner.judging_draws, *filter(None, (module.max_draws for module in random_modules(learner)))]
-        prediction = predict(learner.model, held.x.to(learner.device), num_draws=min(counts))
+        count = min(learner.judging_draws, stored_draws(learner) or learner.judging_draws)
+        prediction = predict(learner.model, held.x.to(learner.device), num_draws=count)
         latent = moments_of(prediction, learner.route == "dense")
         return judge(latent, held, isinstance(learner.likelihood, BernoulliLikelihood))

@@ -9,7 +9,7 @@ from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
 
 from .._checks import check_count, check_option
-from .._data import full_precision
+from .._data import full_precision, takes_indices
 from ..nn import BatchNormExtractor
 from .precision import in_full_precision
 from .strategies import HeadStrategy, MultitaskHeadStrategy
@@ -64,7 +64,7 @@ class DKLBN(ApproximateGP):
 
         num_dims = extractor.num_features
         if check_option("inducing_space", inducing_space, ("feature", "input")) == "input":
-            if extractor.input_shape is None or any(isinstance(layer, nn.Embedding) for layer in extractor.modules()):
+            if extractor.input_shape is None or takes_indices(extractor):
                 raise ValueError(
                     'inducing_space="input" needs real-valued inputs of one known shape. Pass input_shape to the '
                     'extractor, or use inducing_space="feature".'

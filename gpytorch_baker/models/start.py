@@ -31,13 +31,13 @@ def latent_targets(y: Tensor, num_outputs: int, likelihood: nn.Module | None) ->
     if not isinstance(likelihood, SoftmaxLikelihood | None) or (y != y.round()).any() or (y < 0).any():
         return None
     codes = getattr(likelihood, "mixing_weights", None)
-    if codes is None and y.max() >= num_outputs:  # so there are mixing weights, but not here
+    if likelihood is None and y.max() >= num_outputs:  # so there are mixing weights, but not here
         return None
     codes = torch.eye(num_outputs) if codes is None else codes
     if y.max() >= len(codes) or codes.size(-1) != num_outputs:
         raise ValueError(
             f"The likelihood maps {codes.size(-1)} latent functions to {len(codes)} classes, but the model has "
-            f"{num_outputs} outputs and the labels go up to {int(y.max())}. Make them agree."
+            f"{num_outputs} outputs and the labels go up to {int(y.max())}. Make them agree; labels start at 0."
         )
     return MARGIN * normalize(codes - codes.mean(0), dim=-1).to(y)[y.long()]
 

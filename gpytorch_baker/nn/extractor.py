@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from .._checks import check_count, dtype_of
-from .._data import backbone_precision, checked_input, fingerprint
+from .._data import backbone_precision, checked_input, fingerprint, takes_indices
 from .._host import BatchNorm
 from ..draws import RandomModule
 from . import architectures
@@ -235,7 +235,7 @@ class BatchNormExtractor(RandomModule):
 
     def _rows(self, x: Tensor) -> Tensor:
         may_be_indices = not (isinstance(x, Tensor) and x.is_floating_point()) and (
-            self.input_shape is None or any(isinstance(m, nn.Embedding) for m in self.network.modules())
+            self.input_shape is None or takes_indices(self.network)
         )
         x = checked_input(self, x, None if may_be_indices else dtype_of(self.network))
         leading = self.leading_shape(x)

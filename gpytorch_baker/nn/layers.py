@@ -1,7 +1,6 @@
 """The kernel mapping of BaKer-Nets (Xue and Wu, Eq. 6) as torch layers."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._checks import check_columns, check_count, check_option
+from .._checks import check_columns, check_count, check_option, check_positive
 from .._data import checked_input, full_precision
 from .tempering import LayerBridge
 
@@ -168,9 +167,7 @@ class BaKerConv2d(BaKerLayer):
 def _choose(name: str, value: str | float, **named: float) -> float:
     if isinstance(value, str):
         return named[check_option(name, value, named)]
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, named))} or a positive number, but got {value!r}.")
-    return float(value)
+    return check_positive(name, value, " or ".join(map(repr, named)))
 
 
 def _pair(name: str, value: Size2d, minimum: int = 1) -> tuple[int, int]:

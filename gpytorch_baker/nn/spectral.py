@@ -1,14 +1,13 @@
 """Spectral normalization that leaves the user's network as it is."""
 
-import math
-import numbers
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._data import fingerprint, full_precision, seeded
+from .._checks import check_positive
+from .._data import fingerprint, full_precision, seeded, takes_indices
 from .._host import BatchNorm, replicate
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -37,9 +36,7 @@ class SpectralBound(nn.Module):
 
     def __init__(self, network: nn.Module, bound: float, input_shape: Sequence[int] | None) -> None:
         super().__init__()
-        if isinstance(bound, bool) or not isinstance(bound, numbers.Real) or not 0 < float(bound) < math.inf:
-            raise ValueError(f"spectral_bound must be a positive number, such as 3.0, or None, but got {bound!r}.")
-        self.bound: float = float(bound)
+        self.bound = check_positive("spectral_bound", bound, "None")
         shapes = _convolution_inputs(network, input_shape)
         self.names: list[str] = []
         for name, layer in network.named_modules():
@@ -124,7 +121,7 @@ def _convolution_inputs(network: nn.Module, input_shape: Sequence[int] | None) -
     for name, layer in trial.named_modules():
         if isinstance(layer, CONVOLUTIONS):
             layer.register_forward_pre_hook(lambda _, args, name=name: shapes.update({name: args[0].shape[1:]}))
-    has_tokens = any(isinstance(layer, nn.Embedding) for layer in trial.modules())
+    has_tokens = takes_indices(trial)
     with torch.no_grad(), seeded(0):
         trial(next(trial.parameters()).new_zeros(2, *input_shape, dtype=torch.long if has_tokens else None))
     return shapes

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from .._checks import check_count, check_option, check_tensor
 from .._data import Inputs, as_inputs, batch_inputs, full_precision, row_dim, seeded
 from .._host import BatchNorm, has_forward_hooks, is_traced, replicate
-from ..draws import new_seed, random_modules
+from ..draws import hold, new_seed, random_modules, stored_draws
 from ..models import DKLBN, ExactDKLBN
 from ..nn import BatchNormExtractor
 from .exported import exported_moments, exported_observations
@@ -247,8 +247,7 @@ def freeze(
 
     with torch.inference_mode(False), torch.no_grad(), full_precision(), seeded(seed):
         snapshot = replicate(nn.ModuleList([model, likelihood]))  # type: ignore[list-item]
-        for module in random_modules(snapshot[0]):
-            module.hold()
+        hold(snapshot[0])
         model, likelihood = snapshot.requires_grad_(False).eval()
         for module in random_modules(model):
             if isinstance(module, BatchNormExtractor):
@@ -288,10 +287,9 @@ def _head_of(replica: Any) -> Posterior:
 
 
 def _count_draws(model: nn.Module, num_draws: int | None) -> int:
-    modules = random_modules(model)
-    stored = min((module.max_draws for module in modules if module.max_draws is not None), default=None)
+    stored = stored_draws(model)
     if num_draws is None:
-        return stored or (DEFAULT_NUM_DRAWS if modules else 1)
+        return stored or (DEFAULT_NUM_DRAWS if random_modules(model) else 1)
     if stored is not None and check_count("num_draws", num_draws) > stored:
         raise ValueError(
             f"num_draws is {num_draws}, but the model stores {stored} sets of batch-norm statistics. "
@@ -306,7 +304,7 @@ def _check_supported(model: nn.Module) -> None:
     if isinstance(model, ExactGP) and any(hasattr(model, name) for name in ("input_transform", "outcome_transform")):
         raise ValueError(
             "The model has BoTorch transforms, which this function would skip. Build it with outcome_transform=None "
-            "and no input_transform, or use its own posterior method."
+            "and no input_transform, or use its own posterior method; BaKerGP's is the mixture over draws."
         )
     for module in model.modules():
         if isinstance(module, DeepGP):
