@@ -25,6 +25,7 @@ from .rows import Rows, Units, has_outliers, likelihood_powers, merge
 from .training import Training
 
 MAX_CHECKED_ROWS = 512
+SMOOTHING = 0.3
 FITTED_ROWS = 50  # a guess at how many rows' worth of noise a network has absorbed when it stops
 
 
@@ -200,6 +201,7 @@ class Regressor(RegressorMixin, Estimator):
         else:  # a network that nothing could check is given the doubt of a few rows that it cannot explain
             doubt = min(0.5, 5 / rows.weight.sum().item()) if learner.overfits else 0
             predictor.noise = learner.noise.detach().double().cpu().clamp_min(doubt)
+        predictor.smoothing = SMOOTHING if learner.overfits else 0.0
         is_uneven = rows.weight.max() > 5 * rows.weight.median()
         if rows.noise is None and (learner.overfits or is_uneven):  # few rows, then, have set the noise
             predictor.widen(rows.take(torch.randperm(rows.size)[:MAX_CHECKED_ROWS]), 1 + FITTED_ROWS / rows.size)

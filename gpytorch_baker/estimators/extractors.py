@@ -52,7 +52,7 @@ class Waves(nn.Module):
 
 
 class TableNetwork(nn.Module):
-    """A linear map plus a batch-normalized network. The network starts at zero, so an early stop gives a simple model.
+    """A linear map plus a network, both batch-normalized. The map leads at first, so an early stop gives a simple model.
 
     >>> TableNetwork(3, 2)(torch.randn(5, 3)).shape
     torch.Size([5, 2])
@@ -67,7 +67,6 @@ class TableNetwork(nn.Module):
         self.blur = Blur()
         self.linear = nn.Sequential(nn.Linear(num_dims, num_features, bias=False), nn.BatchNorm1d(num_features))
         self.deep = nn.Sequential(*layers, nn.Linear(WIDTHS[-1], num_features))
-        self.gate = nn.Parameter(torch.zeros(num_features))
         for part in (self.linear, self.deep):
             first = next(layer.weight for layer in part if isinstance(layer, nn.Linear)).detach()
             first[:, :num_dims] *= 0.1  # before batch norm, small weights are soon replaced by learned ones
@@ -75,7 +74,7 @@ class TableNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.blur(x)
-        return self.linear(x) + self.gate * self.deep(x)
+        return self.linear(x) + self.deep(x)
 
 
 def default_extractor(shape: torch.Size, num_outputs: int, num_draws: int) -> BatchNormExtractor:

@@ -28,6 +28,8 @@ class Learner(gpytorch.Module):
     :cvar patience: How many such looks without progress mean convergence.
     :cvar max_steps: The most steps for one KL weight.
     :cvar max_final_steps: The most steps for the annealing.
+    :cvar final_share: Its length, as a share of the steps so far.
+    :cvar final_rate: The share of the learning rate from which it falls.
     :cvar num_draws: How many draws a prediction averages. None leaves it to :func:`~gpytorch_baker.freeze`.
     :cvar judging_draws: How many it averages on held-out rows.
     :cvar overfits: Whether held-out rows must say when to stop and how sure to be, because the objective does not.
@@ -40,6 +42,7 @@ class Learner(gpytorch.Module):
     period = 15
     patience = 2
     max_steps = max_final_steps = 2000
+    final_share, final_rate = 0.5, 1.0
     num_draws: int | None = None
     judging_draws = 6
     overfits = False

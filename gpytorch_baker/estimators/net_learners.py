@@ -28,7 +28,8 @@ class Network(Learner):
     batch_size = 256
     period = 50
     patience = 4
-    max_steps = 4000
+    max_steps = max_final_steps = 4000
+    final_share = 1.0
     overfits = True
 
     def __init__(self, model: nn.Module, likelihood: Likelihood, num_data: int) -> None:
@@ -51,6 +52,7 @@ class DeepKernel(Learner):
     patience = 4
     max_steps = 4000
     overfits = True
+    final_rate = 0.5  # nothing but the stop keeps it from overfitting
     beta = 1.0
 
     def __init__(self, model: DKLBN, likelihood: Likelihood, rows: Rows, learning_rate: float) -> None:

@@ -33,6 +33,8 @@ class Predictor:
     :param targets: None for classes.
     :param noise: The noise variance of each standardized target.
     :param correction: Its ``noise`` is added to the latent variance.
+    :param smoothing: The share of the draws' variance that is moved into each draw. The mixture keeps its moments, and
+        has no gaps where the draws are narrow and far apart.
     """
 
     model: nn.Module
@@ -44,6 +46,7 @@ class Predictor:
     targets: Units | None
     noise: Tensor | None = None
     correction: Correction = Correction()  # noqa: RUF009 (it is immutable)
+    smoothing: float = 0.0
     _frozen: Frozen | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,7 +78,9 @@ class Predictor:
         mean, variance, _ = moments_of(self._freeze(rows).predict(rows), self.is_batched)
         sharpness, spread, misfit = self.correction
         centre = mean.mean(0)
-        return Moments(sharpness * (centre + spread * (mean - centre)), spread**2 * variance + misfit)
+        variance = variance + self.smoothing * mean.var(0, correction=0)
+        mean = centre + spread * (1 - self.smoothing) ** 0.5 * (mean - centre)
+        return Moments(sharpness * mean, spread**2 * variance + misfit)
 
     def widen(self, rows: Rows, optimism: float) -> None:
         """Scale a regression's variances up if these training rows' squared errors, times ``optimism``, exceed them."""

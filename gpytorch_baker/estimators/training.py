@@ -134,10 +134,12 @@ class Training:
         self._bar.set_description("finishing")
         batches = self._begin(self.rows, self.best.kl_weight, is_final=True)
         count = max(
-            self.best.steps // 2, 1 if learner.overfits else 2 * learner.period, self.rows.size // learner.batch_size
+            int(learner.final_share * self.best.steps),
+            1 if learner.overfits else 2 * learner.period,
+            self.rows.size // learner.batch_size,
         )
         count = min(count, learner.max_steps, learner.max_final_steps)
-        rates = torch.linspace(learner.warmed(self.best.steps) / (2 if learner.overfits else 1), 0, count + 1)[:-1]
+        rates = torch.linspace(learner.warmed(self.best.steps) * learner.final_rate, 0, count + 1)[:-1]
         for part in rates.split(learner.period):
             self._period(self.rows, batches, part.tolist())
         self.best = self.best._replace(state=self._state())
