@@ -189,7 +189,7 @@ def test_a_frozen_layer_stays_frozen_and_is_not_drawn(when):
         train(lambda: model.train()(x).mean, model, 1)
         collect_statistics(model.eval(), x)
     assert network[1].running_mean.tolist() == [0.5] * 3
-    assert [network[1].num_batches_tracked, network[4].num_batches_tracked] == [0, 3]
+    assert [network[1].num_batches_tracked, network[4].num_batches_tracked] == [0, 4]  # 2 passes to start, 2 steps
     assert (model.extractor.means[:, :3] == 0.5).all()
     assert (model.extractor.means[:, 3:].std(0) > 0).all()
     fresh = frozen_model("never")

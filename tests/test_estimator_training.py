@@ -19,6 +19,7 @@ from gpytorch_baker.estimators import BaKerGPRegressor, BaKerNetRegressor, DKLBN
 from gpytorch_baker.estimators.calibration import judge
 from gpytorch_baker.estimators.dense import MaternKernel, log_density
 from gpytorch_baker.estimators.gp_learners import DenseRegression, Streaming
+from gpytorch_baker.estimators.net_learners import Network
 from gpytorch_baker.estimators.propagation import Sites, propagate
 from gpytorch_baker.estimators.rows import Rows
 from gpytorch_baker.kernels import BaKerKernel
@@ -222,3 +223,9 @@ def test_ctrl_c_after_the_last_step_loses_nothing(monkeypatch):
     monkeypatch.setattr(BaKerGPRegressor, "_remember", interrupt)
     with pytest.warns(BaKerWarning, match="at its very end"):
         assert BaKerGPRegressor(max_steps=10, kl_weight=1.0, random_state=0).fit(*sine()).score(*sine(seed=1)) > 0.7
+
+
+@capped
+def test_a_last_stage_that_does_harm_is_undone(monkeypatch):
+    monkeypatch.setattr(Network, "final_rate", 1e4)
+    assert BaKerNetRegressor(max_steps=100, kl_weight=0.01, random_state=0).fit(*sine(200)).score(*sine(seed=1)) > 0.8

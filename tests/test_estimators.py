@@ -78,12 +78,12 @@ def test_scikit_learn_checks(estimator, check, request):
 
 @pytest.mark.parametrize("kind", ALL)
 def test_the_defaults_learn_and_are_calibrated(kind):
-    (x, y), (new_x, new_y) = table(kind, 150), table(kind, 1000, seed=1)
+    (x, y), (new_x, new_y) = table(kind, 300), table(kind, 1000, seed=1)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         estimator = kind(random_state=0).fit(x, y)
     assert estimator.score(new_x, new_y) > 0.9
-    if kind in REGRESSORS:  # the noise is estimated from as few as 30 rows, so to within 13%
+    if kind in REGRESSORS:  # the noise is estimated from as few as 60 rows, so to within 9%
         lower, upper = estimator.predict_interval(new_x)
         assert 0.87 < np.mean((lower < new_y) & (new_y < upper)) < 0.998
     else:

@@ -179,7 +179,7 @@ def test_two_processes_share_the_queue_and_a_killed_ones_cell_is_taken_up(tmp_pa
 def test_an_interrupted_write_leaves_the_earlier_results(tmp_path, monkeypatch):
     store, cells = Store(tmp_path), counting_cells([], [1, 2])
     store.compute(cells[0])
-    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(os, "fsync", lambda _: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         store.compute(cells[1])
     assert store.results(cells) == [{"square": 1}]

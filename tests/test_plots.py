@@ -170,7 +170,9 @@ def test_several_outputs_get_a_block_each(kind, ax):
 def test_plotting_leaves_no_trace_on_training():
     def run(look):
         torch.manual_seed(0)
-        model = fit(Exact(*toy(), ScaleKernel(BaKerKernel(2, num_pairs=4))), 2)
+        model = fit(
+            Exact(*toy(), ScaleKernel(BaKerKernel(2, num_pairs=4))), 2
+        ).train()  # all constraints share a Softplus
         if look:
             with unchanged(model):
                 plot_covariance(model, model.train_inputs[0], num_draws=3, ax=Figure().subplots())
@@ -272,7 +274,8 @@ def batched():
         (lambda: plot_reliability(np.zeros((0, 2)), []), ValueError, "n > 0"),
         (lambda: plot_reliability([[2.0, -1.0]], [0]), ValueError, "softmax"),
         (lambda: plot_reliability([[0.2, 0.8]], [2]), ValueError, "column numbers"),
-        (lambda: plot_reliability([[0.2, 0.8]], ["cat"]), TypeError, "Encode"),
+        (lambda: plot_reliability([[0.2, 0.8]], ["cat"]), ValueError, "searchsorted"),
+        (lambda: plot_reliability([["a", "b"]], [0]), TypeError, "Encode"),
         (lambda: plot_reliability([[0.2, 0.8]], [1], num_bins=0), ValueError, "at least 1"),
     ],
 )

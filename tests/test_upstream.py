@@ -99,8 +99,8 @@ def test_a_folder_that_is_not_gpytorch_is_refused(tmp_path):
 
 
 def test_code_that_needs_a_part_left_out_is_refused(monkeypatch):
-    monkeypatch.setattr(layout, "PUBLIC", {"gpytorch.mlls": ["mlls.StreamingMarginalLogLikelihood"]})
-    with pytest.raises(ValueError, match="needs .*LowRankGP"):
+    monkeypatch.setattr(layout, "PUBLIC", {"gpytorch": ["estimators.extractors.default_extractor"]})
+    with pytest.raises(ValueError, match="needs .*(BatchNormExtractor|conv)"):
         Selection(ROOT, Path(gpytorch.__file__).parents[1])
 
 

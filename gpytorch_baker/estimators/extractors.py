@@ -52,7 +52,7 @@ class Waves(nn.Module):
 
 
 class TableNetwork(nn.Module):
-    """A linear map plus a network, both batch-normalized. The map leads at first, so an early stop gives a simple model.
+    """A linear map plus a network, both batch-normalized. The map leads at first, so early stops are simple.
 
     >>> TableNetwork(3, 2)(torch.randn(5, 3)).shape
     torch.Size([5, 2])

@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._checks import warn
+from .._data import seeded
 from .._host import replicate
 from ..draws import redraw, stored_draws
 from ..prediction import predict
@@ -59,10 +60,13 @@ class Training:
         self.best = Checkpoint(self._state(), kl_weights[0])
         self._good = self.best.state
         self._verbose = verbose
+        self._held: Rows | None = None
 
     def run(self) -> None:
         """Train. Ctrl-C ends it early."""
-        with tqdm(unit=" steps", disable=not self._verbose) as self._bar:
+        with tqdm(unit=" steps", disable=not self._verbose) as self._bar, warnings.catch_warnings():
+            if len(self.kl_weights) > 1:  # the search deals with a weight that is too high
+                warnings.filterwarnings("ignore", "The posterior of a BaKer layer has collapsed")
             try:
                 self._search()
                 self._anneal()
@@ -87,6 +91,7 @@ class Training:
     def _search(self) -> None:
         is_judged = self.learner.overfits or min(self.kl_weights) < 1 or self.rows.num_classes > 2
         rows, held = self.rows.hold_out() if is_judged else (self.rows, None)
+        self._held = held
         for weight in self.kl_weights if held is not None else self.kl_weights[:1]:
             is_first = not self.kl_scores
             self._bar.set_description(f"trying kl_weight {weight:.3g}")
@@ -142,7 +147,12 @@ class Training:
         rates = torch.linspace(learner.warmed(self.best.steps) * learner.final_rate, 0, count + 1)[:-1]
         for part in rates.split(learner.period):
             self._period(self.rows, batches, part.tolist())
-        self.best = self.best._replace(state=self._state())
+        final = self.best._replace(state=self._state())
+        if learner.overfits and self._held is not None and self.best.verdict is not None:
+            with seeded(0):
+                if self.best.verdict.beats(self._judge(final, self.rows, self._held)):
+                    return  # it has trained on those rows, and yet does worse on them
+        self.best = final
 
     def _begin(self, rows: Rows, weight: float, is_final: bool = False) -> Iterator[Rows]:
         self.learner.set_kl_weight(weight)
