@@ -51,8 +51,9 @@ def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Ten
         raise TypeError(
             f"{name} has dtype {value.dtype}, but the model has {dtype}. Convert it with .to({dtype}){other_fix}."
         )
-    if not (value.is_meta or is_traced(value)) and not torch.isfinite(value).all():
-        count = int((~torch.isfinite(value)).sum())
+    # A finite sum clears every entry in one pass. One that is not finite may only have overflowed.
+    is_clear = value.is_meta or is_traced(value) or value.detach().sum().isfinite()
+    if not is_clear and (count := int((~value.isfinite()).sum())):
         raise ValueError(
             f"{name} has {count} NaN or infinite values. Drop or impute them; if they come from a network in "
             "training, lower the learning rate."

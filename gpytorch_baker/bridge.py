@@ -205,15 +205,19 @@ class Bridge(draws.RandomModule, gpytorch.Module):
             noise = torch.stack([first, self.copula.couple(first, second)], self.pair_dim)
         return noise if self.loc is None else torch.addcmul(self.loc, self.scale, noise)
 
-    def _scaled(self, values: Tensor, prior_scale: Tensor | float = 1.0) -> Tensor:
-        return values * prior_scale if self.radial is None else values * self.radial * prior_scale
+    def _scaled(self, values: Tensor, prior_scale: Tensor | float | None = 1.0) -> Tensor:
+        values = values if self.radial is None else values * self.radial
+        return values if prior_scale is None else values * prior_scale
 
     def sample(self, num_samples: int) -> Tensor:
         """Fresh samples, ``num_samples x batch_shape x 2 x shape``. The current draw stays."""
         return self._scaled(self._transform(torch.randn_like(self.noise.expand(num_samples, *self.noise.shape))))
 
-    def forward(self, prior_scale: Tensor | float = 1.0) -> Tensor:
-        """The current draw times ``prior_scale``: ``batch_shape x 2 x shape``, with 1 for 2 if stationary."""
+    def forward(self, prior_scale: Tensor | float | None = 1.0) -> Tensor:
+        """The current draw times ``prior_scale``: ``batch_shape x 2 x shape``, with 1 for 2 if stationary.
+
+        ``None`` saves the product, so the result may share its memory with the bridge.
+        """
         self.refresh()
         is_scored = self.gradient == "score" and self.is_random and self.training
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_scored):

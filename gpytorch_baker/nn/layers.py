@@ -33,17 +33,16 @@ class BaKerLayer(nn.Module):
     def _check_shape(self, x: Tensor) -> None:
         raise NotImplementedError
 
-    def _angles(self, x: Tensor, frequencies: Tensor) -> Tensor:
-        """The arguments of the cosines for one member of each pair."""
+    def _waves(self, x: Tensor) -> Tensor:
+        """The sum of each unit's cosines. A stationary unit has one."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
         x = checked_input(self, x, self.phase.dtype)
         self._check_shape(x)
         with full_precision():
-            pair = self.bridge(self.prior_scale).unbind(self.bridge.pair_dim)
-            waves = [self._angles(x, frequencies).cos() for frequencies in pair]
-            return self.amplitude * (waves[0] + waves[-1])
+            factor = self.amplitude * (2 if self.bridge.stationary else 1)
+            return self._waves(x) if factor == 1 else factor * self._waves(x)
 
 
 class BaKerLinear(BaKerLayer):
@@ -81,8 +80,10 @@ class BaKerLinear(BaKerLayer):
     def _check_shape(self, x: Tensor) -> None:
         check_columns(x, self.in_features, type(self).__name__)
 
-    def _angles(self, x: Tensor, frequencies: Tensor) -> Tensor:
-        return x @ frequencies.mT + self.phase.unsqueeze(-2)
+    def _waves(self, x: Tensor) -> Tensor:
+        frequencies = self.bridge(None)  # scaling the products is cheaper, as they are fewer
+        products = (x @ frequencies.flatten(-3, -2).mT).unflatten(-1, frequencies.shape[-3:-1])
+        return self.phase[..., None, None, :].add(products, alpha=self.prior_scale).cos().sum(-2)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
@@ -145,18 +146,21 @@ class BaKerConv2d(BaKerLayer):
                     f"{x.size(-2)} x {x.size(-1)}. Use more padding or a smaller kernel."
                 )
 
-    def _angles(self, x: Tensor, frequencies: Tensor) -> Tensor:
-        phase = self.phase[..., None, None]
-        return self._convolve(x, frequencies) + (phase.unsqueeze(-4) if self.bridge.batch_shape else phase)
+    def _waves(self, x: Tensor) -> Tensor:
+        pairs = self.bridge(self.prior_scale).transpose(-5, -4)  # a unit's filters side by side, and so in one group
+        phases = self.phase.unsqueeze(-1).expand(*self.phase.shape, pairs.size(-4))
+        angles = self._convolve(x, pairs.flatten(-5, -4), phases.flatten(-2))
+        return angles.cos().unflatten(-3, pairs.shape[-5:-3]).sum(-3)
 
-    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if weight.dim() > 4:  # a batch of weights, ... x weight, broadcasts against ... x n x image
             x = x.unsqueeze(0) if x.dim() == 3 else x
             batch = torch.broadcast_shapes(x.shape[:-4], weight.shape[:-4])
             members = (tensor.expand(*batch, -1, -1, -1, -1).flatten(0, -5) for tensor in (x, weight))
-            return torch.stack(list(map(self._convolve, *members))).unflatten(0, batch)
+            biases = bias.expand(*batch, -1).flatten(0, -2)
+            return torch.stack(list(map(self._convolve, *members, biases))).unflatten(0, batch)
         images = x.reshape(-1, *x.shape[-3:])
-        result = F.conv2d(images, weight, None, self.stride, self.padding, self.dilation, self.groups)
+        result = F.conv2d(images, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         return result.reshape(*x.shape[:-3], *result.shape[1:])
 
     def extra_repr(self) -> str:
