@@ -19,7 +19,9 @@ EXPERIMENTS: dict[str, Callable[[bool], list[Cell]]] = {
     "posteriors": partial(tabular.ablation_cells, "posterior"),
     "copulas": partial(tabular.ablation_cells, "copula"),
     "batch-size": odd_even.batch_cells,
+    "table3-tuning": tabular.tuning_cells,
     "table3": tabular.table3_cells,
+    "table4-tuning": lenet.tuning_cells,
     "table4": lenet.cells,
 }
 

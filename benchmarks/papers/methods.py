@@ -1,7 +1,8 @@
 """The seven methods of the BaKer-Nets paper, as dense networks for rows and as LeNets for images."""
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,21 +15,22 @@ from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor
 
 from . import training
+from .training import Steps
 
-METHODS = ("DNN", "DKL-LI", "DKL-GA", "DKL-SM", "SRFF", "DSKN", "BaKer-Net")
+DEEP_KERNELS = ("DKL-LI", "DKL-GA", "DKL-SM")  # each starts from the trained DNN, and so belongs to its cell
 BRIDGES: dict[str, dict[str, Any]] = {
     "SRFF": {"posterior": "point", "stationary": True},
     "DSKN": {"posterior": "point"},
     "BaKer-Net": {},
 }
+NETWORKS = ("DNN", *BRIDGES)
+METHODS = ("DNN", *DEEP_KERNELS, *BRIDGES)
 BATCH_SIZE = 128
 NUM_INDUCING = 64
 WARMUP = 0.1
 
 
-def descend(
-    elbo: training.Objective, x: Tensor, y: Tensor, steps: int, lr: float, seed: int
-) -> Iterator[tuple[int, float]]:
+def descend(elbo: training.Objective, x: Tensor, y: Tensor, steps: int, lr: float, seed: int) -> Steps:
     return training.descend(elbo, x, y, steps=steps, batch_size=BATCH_SIZE, lr=lr, seed=seed, warmup=WARMUP)
 
 
@@ -64,30 +66,34 @@ def kernel(method: str, num_features: int) -> Kernel:
     return ScaleKernel(mixture)
 
 
-def deep_kernel(method: str, x: Tensor, y: Tensor, widths: Sequence[int], steps: int, lr: float, seed: int) -> DKLBN:
-    """Plain DKL on a network that was first trained alone. Its one batch norm is frozen: a fixed standardization."""
-    num_outputs = training.head(y)[1]
-    num_features = max(2, num_outputs)
-    network = sigmoid_network(x.shape[1:], widths, num_features)
-    network.append(nn.BatchNorm1d(num_features, affine=False).eval())
-    training.pretrain(network, x, y, steps=steps, batch_size=BATCH_SIZE, lr=lr, seed=seed, warmup=WARMUP)
-    extractor = BatchNormExtractor(network, num_features=num_features, num_draws=1)
-    return DKLBN(extractor, NUM_INDUCING, num_outputs=num_outputs, kernel=kernel(method, num_features))
+def deep_kernel(method: str, dnn: training.Objective, x: Tensor, y: Tensor) -> training.Objective:
+    """Plain DKL on a copy of a trained DNN, whose outputs are the features. A single output gets a second, untrained.
+
+    Its one batch norm is frozen: it centres the features, and divides them all by one number.
+    """
+    *body, last = copy.deepcopy(dnn.model)
+    (likelihood, num_outputs), num_features = training.head(y), max(2, last.out_features)
+    features = nn.Linear(last.in_features, num_features)
+    features.weight.data[:num_outputs] = last.weight.data
+    network, scaling = nn.Sequential(*body, features), nn.BatchNorm1d(num_features, affine=False).eval()
+    with torch.no_grad():
+        variance, scaling.running_mean = torch.var_mean(network(x[torch.randperm(len(y))[:1024]]), 0)
+    scaling.running_var = variance.mean().repeat(num_features)
+    extractor = BatchNormExtractor(network.append(scaling), num_features=num_features, num_draws=1)
+    model = DKLBN(extractor, NUM_INDUCING, num_outputs=num_outputs, kernel=kernel(method, num_features))
+    return training.objective(model, likelihood, x, y)
+
+
+def tune_deep_kernel(elbo: training.Objective, x: Tensor, y: Tensor, steps: int, lr: float, seed: int) -> Steps:
+    """Train the GP at a high rate, and with it the network, at a tenth of the rate ``lr`` that it was trained with."""
+    schedule = {"steps": steps, "batch_size": BATCH_SIZE, "seed": seed, "warmup": WARMUP}
+    return training.descend(elbo, x, y, lr=lr / 10, gp_lr=training.NOISE_LR, **schedule)
 
 
 def build(
-    method: str,
-    x: Tensor,
-    y: Tensor,
-    *,
-    widths: Sequence[int],
-    steps: int,
-    lr: float,
-    seed: int,
-    kl_factor: float = 1.0,
-    **options: Any,
+    method: str, x: Tensor, y: Tensor, *, widths: Sequence[int], seed: int, kl_factor: float = 1.0, **options: Any
 ) -> training.Objective:
-    """The objective of a model that is ready for ``steps`` steps. A deep kernel has had a quarter as many before.
+    """The objective of one of ``NETWORKS``, initialized from the data.
 
     :param kl_factor: A factor on a BaKer-Net's default KL weight.
     :param options: For ``BaKerNet``.
@@ -96,8 +102,6 @@ def build(
     likelihood, num_outputs = training.head(y)
     if method == "DNN":
         return training.objective(sigmoid_network(x.shape[1:], widths, num_outputs), likelihood, x, y)
-    if method not in BRIDGES:
-        return training.objective(deep_kernel(method, x, y, widths, steps, lr, seed), likelihood, x, y)
     options = BRIDGES[method] | options
     if x.dim() == 4:
         net = BaKerNet.lenet(x.shape[1:], num_outputs, **options)

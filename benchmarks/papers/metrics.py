@@ -5,6 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from scipy import stats
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 
 def accuracy(probs: Tensor, y: Tensor) -> float:
@@ -17,8 +18,13 @@ def nll(probs: Tensor, y: Tensor) -> float:
 
 
 def loss(guesses: Tensor, y: Tensor) -> float:
-    """What validation minimizes: the MSE of means for real targets, and the NLL of probabilities for labels."""
-    return (guesses - y).square().mean().item() if y.is_floating_point() else nll(guesses, y)
+    """What validation minimizes: the MSE of means, or for labels half the Brier score of probabilities.
+
+    That follows accuracy more closely than the NLL does, which a few confident errors can decide.
+    """
+    if y.is_floating_point():
+        return (guesses - y).square().mean().item()
+    return (guesses - one_hot(y, guesses.size(-1))).square().sum(-1).mean().item() / 2
 
 
 def calibration_error(probs: Tensor, y: Tensor, num_bins: int = 15) -> float:

@@ -13,6 +13,7 @@ from gpytorch_baker import NoveltyScore, freeze
 from .. import data
 from . import convnets, metrics, training
 from .scores import ANGULAR, Scores, gp_scores, sample_scores
+from .selection import describe
 from .store import Cell, Result
 
 Scorer = Callable[[Tensor], tuple[Tensor, Scores]]  # images to class probabilities and novelty scores
@@ -175,10 +176,6 @@ def evaluate(
         rotated = metrics.classification(probs, fashion.test_y[:num_rotated])
         result["rotated"][str(angle)] = rotated | {"auroc": aurocs(familiar, scores)}
     return result
-
-
-def describe(change: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in change.items()) or "start"
 
 
 def tuning_cells(quick: bool) -> list[Cell]:

@@ -14,9 +14,9 @@ from . import convnets, metrics, training
 from .store import Cell, Result
 
 METHODS = ("DNN", "DNN-BN", "DKL", "DKL-BN")
-STEPS = {10: 60, 100: 100, 1000: 250, 10000: 624, 50000: 1562}  # for each n, in batches of 64 or of n / 2
-BATCH_SIZES = (16, 32, 64, 128, 256)
-BATCH_EPOCHS = {1000: 16, 50000: 2}
+STEPS = {10: 60, 100: 100, 1000: 250, 10000: 468, 50000: 781}  # for each n, in batches of 64 or of n / 2
+BATCH_SIZES = (16, 64, 256)
+BATCH_EPOCHS = {1000: 16, 50000: 1}
 
 
 def sample(n: int, seed: int) -> data.Split:
@@ -93,7 +93,7 @@ def size_cells(quick: bool) -> list[Cell]:
     return [
         cell(method, n, seed, STEPS[n], min(64, n // 2), quick)
         for n in ((10,) if quick else STEPS)
-        for seed in range(3 if n <= 1000 and not quick else 1)
+        for seed in range(3 if n <= 100 and not quick else 1)
         for method in METHODS
     ]
 

@@ -1,42 +1,64 @@
-"""BaKer-Nets' Table 3, and the two ablations, which follow its protocol with a smaller network."""
+"""BaKer-Nets' Table 3, its tuning, and the two ablations, which follow its protocol with a smaller network."""
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from .. import data
-from . import classical, methods, metrics
-from .selection import Candidate, search
+from . import classical, methods, metrics, selection
+from .selection import Candidate
 from .store import Cell, Result
 
 CLASSIFICATION = ("a3a", "ionosphere", "sonar", "wdbc")
 REGRESSION = ("airfoil", "power", "wine-red", "wine-white")
 METHODS = (*methods.METHODS, "GP", "Boosting")
-CAPS = {  # the most steps of a run on the validation split, and of the last run; the cheapest set first
-    "sonar": (128, 128),
-    "ionosphere": (128, 128),
-    "wdbc": (128, 128),
-    "wine-red": (256, 256),
-    "a3a": (192, 192),
-    "wine-white": (768, 768),
-    "power": (512, 2048),
-    "airfoil": (768, 3072),
+CAPS = {  # in steps; the cheapest set first
+    "sonar": 96,
+    "ionosphere": 96,
+    "wdbc": 96,
+    "a3a": 96,
+    "wine-red": 128,
+    "wine-white": 384,
+    "airfoil": 1024,
+    "power": 1024,
 }
-SIGMOID_FACTOR = 2  # sigmoid networks learn more slowly, so they get this many times the steps
+SIGMOID_FACTOR = 3  # a sigmoid network learns more slowly, and its steps are cheap
+KINDS = {"small": ("sonar", "ionosphere", "wdbc"), "noisy": ("a3a", "wine-red", "wine-white")}
+KINDS |= {"precise": ("airfoil", "power")}
+CHOSEN = {  # the index of the candidate that `table3-tuning` found best on the other sets of the same kind
+    "sonar": {"DNN": 0, "SRFF": 1, "DSKN": 2, "BaKer-Net": 3},
+    "ionosphere": {"DNN": 0, "SRFF": 1, "DSKN": 2, "BaKer-Net": 2},
+    "wdbc": {"DNN": 1, "SRFF": 2, "DSKN": 0, "BaKer-Net": 1},
+    "a3a": {"DNN": 1, "SRFF": 2, "DSKN": 0, "BaKer-Net": 0},
+    "wine-red": {"DNN": 1, "SRFF": 2, "DSKN": 2, "BaKer-Net": 1},
+    "wine-white": {"DNN": 0, "SRFF": 2, "DSKN": 2, "BaKer-Net": 0},
+    "airfoil": {"DNN": 1, "SRFF": 2, "DSKN": 2, "BaKer-Net": 3},
+    "power": {"DNN": 1, "SRFF": 2, "DSKN": 1, "BaKer-Net": 3},
+}
 
-ABLATION_CAPS = {"sonar": (128, 128), "wine-red": (256, 256), "airfoil": (512, 2048)}
+ABLATION_CAPS = {"sonar": 96, "wine-red": 256, "airfoil": 768}
 VARIANTS = {
     "copula": ("independence", "gaussian", "clayton", "frank", "gumbel", "amh"),
     "posterior": ("full", "copula", "point", "prior"),
 }
 
 
-def candidates(method: str) -> list[Candidate]:
-    """Two for each method: a cautious one and a bold one."""
-    if method not in methods.BRIDGES:
-        return [{"lr": 0.001}, {"lr": 0.003}]
-    bold = {"lr": 0.03, "amplitude": 0.35 if method == "SRFF" else 0.5}  # half the default amplitude
-    return [{"lr": 0.003}, bold | ({"kl_factor": 0.1, "initial_scale": 0.05} if method == "BaKer-Net" else {})]
+def kind_of(name: str) -> str:
+    return next(kind for kind, names in KINDS.items() if name in names)
+
+
+def candidates(method: str, kind: str) -> list[Candidate]:
+    if method == "DNN":
+        return [{"lr": lr} for lr in ((0.003, 0.01) if kind == "precise" else (0.001, 0.003))]
+    half = {"amplitude": 0.35 if method == "SRFF" else 0.5}
+    if kind == "precise":
+        shared = [{"lr": 0.01}, {"lr": 0.03} | half, {"lr": 0.03, "spectrum": "matern32"} | half]
+        sharp = [each | {"kl_factor": 0.1, "initial_scale": 0.05} for each in shared[1:]]
+        return [*shared[:2], *sharp] if method == "BaKer-Net" else shared
+    shared = [{"lr": 0.003}, {"lr": 0.01}, {"lr": 0.01} | half]
+    return [*shared, {"lr": 0.01, "kl_factor": 4.0}] if method == "BaKer-Net" else shared
 
 
 def load(name: str, seed: int, max_rows: int | None = None) -> data.Split:
@@ -46,44 +68,83 @@ def load(name: str, seed: int, max_rows: int | None = None) -> data.Split:
     return data.Split(x, y, test_x, test_y) if name in REGRESSION else data.Split(x, y.long(), test_x, test_y.long())
 
 
-def network(
-    method: str, split: data.Split, seed: int, candidates: list[Candidate], caps: list[int], **model: Any
-) -> tuple[Tensor, Result]:
-    """Choose on a fifth of the training rows, then train anew on all of them.
+def checkpoints(steps: int, stop: bool) -> list[int]:
+    return [max(steps // divisor, 1) for divisor in ((8, 4, 1) if stop else (1,))]
 
-    If an early checkpoint was best, the last run takes twice its steps: the cosine halves the mean learning rate.
+
+def validate(name: str, method: str, steps: int, folds: int, rows: int | None = None, **candidate: Any) -> Result:
+    """A candidate's mean loss on random fifths of the first split's training half, at its best checkpoint."""
+    x, y = load(name, 0, rows)[:2]
+    marks = checkpoints(steps, kind_of(name) == "noisy")
+    runs = [selection.losses(method, data.random_split(x, y, i, 0.8), marks, i, **candidate) for i in range(folds)]
+    return {"loss": float(np.mean(runs, 0).min())}
+
+
+def network(
+    method: str, split: data.Split, seed: int, steps: int, stop: bool, lr: float, kernel_steps: int = 0, **model: Any
+) -> tuple[dict[str, Tensor], Result]:
+    """The guesses of the network and, given ``kernel_steps``, of the deep kernels that start from it.
+
+    :param stop: Let a fifth of the training rows choose the length of training. If an early checkpoint is best, the
+        run on all the rows takes twice its steps, since the cosine halves the mean learning rate.
     """
-    x, y = split[:2]
-    checkpoints = [caps[0] // divisor for divisor in (16, 8, 4, 1)]
-    chosen, step = search(method, data.random_split(x, y, seed, 0.8), candidates, checkpoints, seed, **model)
-    steps = caps[1] if step == caps[0] else 2 * step
-    elbo = methods.build(method, x, y, steps=steps, seed=seed, **chosen, **model)
-    list(methods.descend(elbo, x, y, steps, chosen["lr"], seed))
-    return methods.guesses(elbo, x, split.test_x, 32), chosen | {"steps": steps}
+    x, y, test_x = split[:3]
+    if stop:
+        marks = checkpoints(steps, stop)
+        found = selection.losses(method, data.random_split(x, y, seed, 0.8), marks, seed, lr=lr, **model)
+        steps = min(steps, 2 * marks[np.argmin(found)])
+    elbo = methods.build(method, x, y, seed=seed, **model)
+    list(methods.descend(elbo, x, y, steps, lr, seed))
+    guesses = {method: methods.guesses(elbo, x, test_x, 32)}
+    for name in methods.DEEP_KERNELS if kernel_steps else ():
+        torch.manual_seed(seed)
+        gp = methods.deep_kernel(name, elbo, x, y)
+        list(methods.tune_deep_kernel(gp, x, y, kernel_steps, lr, seed))
+        guesses[name] = methods.guesses(gp, x, test_x, 1)
+    return guesses, {"steps": steps}
 
 
 def evaluate(name: str, method: str, seed: int, rows: int | None = None, **settings: Any) -> Result:
+    """The test score, under the name of each method that the cell trains, and what validation chose."""
     split = load(name, seed, rows)
-    if method in methods.METHODS:
+    if method in methods.NETWORKS:
         guesses, chosen = network(method, split, seed, **settings)
     else:
-        guesses, chosen = (classical.gp if method == "GP" else classical.boosting)(split, seed, **settings)
+        guess, chosen = (classical.gp if method == "GP" else classical.boosting)(split, seed, **settings)
+        guesses = {method: guess}
     score = metrics.loss if name in REGRESSION else metrics.accuracy
-    return {"score": score(guesses, split.test_y), "chosen": chosen}
+    return {each: score(guess, split.test_y) for each, guess in guesses.items()} | {"chosen": chosen}
 
 
 def method_settings(method: str, name: str, quick: bool) -> dict[str, Any]:
     if method == "GP":
-        return {"steps": 2 if quick else 50, "max_rows": 800, "smoothness": [None, 1.5, 0.5]}
+        return {"steps": 2 if quick else 40, "max_rows": 600, "smoothness": [None, 1.5, 0.5]}
     if method == "Boosting":
-        return {"trees": 10 if quick else 1000 if name in REGRESSION else 300, "depths": [2, 4, 8]}
-    factor = 1 if method in methods.BRIDGES else SIGMOID_FACTOR
-    caps = [2, 2] if quick else [factor * cap for cap in CAPS[name]]
-    return {"widths": [8, 4] if quick else [1000, 500, 50], "candidates": candidates(method), "caps": caps}
+        return {"trees": 10 if quick else 1000 if kind_of(name) == "precise" else 300, "depths": [2, 4, 8]}
+    cap = 2 if quick else CAPS[name]
+    settings = {"widths": [8, 4] if quick else [1000, 500, 50], "steps": cap, "stop": kind_of(name) == "noisy"}
+    if method == "DNN":
+        settings |= {"steps": SIGMOID_FACTOR * cap, "kernel_steps": 1 if quick else max(cap // 8, 32)}
+    return settings | candidates(method, kind_of(name))[CHOSEN[name][method]]
 
 
-def common(name: str, method: str, seed: int, quick: bool) -> dict[str, Any]:
-    return {"name": name, "method": method, "seed": seed} | ({"rows": 40} if quick else {})
+def common(name: str, method: str, quick: bool) -> dict[str, Any]:
+    return {"name": name, "method": method} | ({"rows": 40} if quick else {})
+
+
+def tuning_cells(quick: bool) -> list[Cell]:
+    """To save time, the runs take at most half the largest cap, and the cosine networks are narrower."""
+    cells = []
+    for name in ("sonar",) if quick else CAPS:
+        for method in methods.NETWORKS:
+            steps = min(CAPS[name], 512) * (SIGMOID_FACTOR if method == "DNN" else 1)
+            sizes = {"widths": [1000, 500, 50] if method == "DNN" else [500, 125, 50], "steps": steps}
+            sizes |= {"folds": 2 if kind_of(name) == "small" else 1}
+            fixed = common(name, method, quick) | ({"widths": [8, 4], "steps": 2, "folds": 1} if quick else sizes)
+            for candidate in candidates(method, kind_of(name))[: 1 if quick else None]:
+                label = f"{name}/{method}/{selection.describe(candidate)}"
+                cells.append(Cell("table3-tuning", label, validate, fixed | candidate))
+    return cells
 
 
 def table3_cells(quick: bool) -> list[Cell]:
@@ -92,22 +153,24 @@ def table3_cells(quick: bool) -> list[Cell]:
             f"table3-{name}",
             f"{method}/{seed}",
             evaluate,
-            common(name, method, seed, quick) | method_settings(method, name, quick),
+            common(name, method, quick) | {"seed": seed} | method_settings(method, name, quick),
         )
-        for name in (("sonar", "airfoil") if quick else CAPS)
+        for name in (("sonar", "wine-red") if quick else CAPS)
         for seed in range(1 if quick else 10)
         for method in METHODS
+        if method not in methods.DEEP_KERNELS
     ]
 
 
 def ablation_cells(option: str, quick: bool) -> list[Cell]:
     """The default BaKer-Net with each value of one option. The ablations share the cells of the defaults."""
     cells = []
-    for name, caps in ({"airfoil": (2, 2)} if quick else ABLATION_CAPS).items():
-        fixed = {"widths": [8, 4] if quick else [256, 128, 50], "candidates": [{"lr": 0.01}], "caps": caps}
+    for name, cap in ({"airfoil": 2} if quick else ABLATION_CAPS).items():
+        fixed = {"widths": [8, 4] if quick else [128, 64, 32], "lr": 0.01, "steps": cap}
+        fixed |= common(name, "BaKer-Net", quick) | {"stop": kind_of(name) == "noisy"}
         for seed in range(1 if quick else 5):
             for value in VARIANTS[option]:
                 bridge = {"copula": "gaussian", "posterior": "full"} | {option: value}
-                settings = common(name, "BaKer-Net", seed, quick) | fixed | bridge
-                cells.append(Cell("ablations", f"{name}/{'/'.join(bridge.values())}/{seed}", evaluate, settings))
+                label = f"{name}/{'/'.join(bridge.values())}/{seed}"
+                cells.append(Cell("ablations", label, evaluate, fixed | bridge | {"seed": seed}))
     return cells

@@ -13,7 +13,7 @@ KL_FACTORS = (0.1, 1.0, 10.0)
 def trace(name: str, widths: list[int], steps: int, lr: float, kl_factor: float, num_points: int) -> Result:
     """The whole KL, and the mean negative log likelihood of the training rows under a step's draw, both in nats."""
     x, y, test_x, test_y = tabular.load(name, seed=0)
-    elbo = methods.build("BaKer-Net", x, y, widths=widths, steps=steps, lr=lr, seed=0, kl_factor=kl_factor)
+    elbo = methods.build("BaKer-Net", x, y, widths=widths, seed=0, kl_factor=kl_factor)
     result: Result = {"kl_weight": elbo.kl_weight, "step": [], "kl": [], "loss": []}
     for step, _ in methods.descend(elbo, x, y, steps, lr, seed=0):
         if step == 1 or step % (steps // num_points) == 0:

@@ -19,7 +19,9 @@ def measure(network: str, method: str, steps: int, **model: Any) -> Result:
         gp = convnets.deep_kernel(10, batch_norm=True, num_features=16, num_inducing=64, num_draws=1, **model)
         elbo, size = training.objective(gp, SoftmaxLikelihood(num_classes=10, mixing_weights=False), x, y), 64
     else:
-        elbo, size = methods.build(method, x, y, steps=1, lr=0.001, seed=0, **model), methods.BATCH_SIZE
+        is_deep_kernel, size = method in methods.DEEP_KERNELS, methods.BATCH_SIZE
+        elbo = methods.build("DNN" if is_deep_kernel else method, x, y, seed=0, **model)
+        elbo = methods.deep_kernel(method, elbo, x, y) if is_deep_kernel else elbo
     clock = [
         time.process_time() for _ in training.descend(elbo, x, y, steps=steps + 2, batch_size=size, lr=0.001, seed=0)
     ]

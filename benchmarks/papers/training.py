@@ -18,6 +18,7 @@ from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import collect_statistics
 
 Objective = NetworkELBO | VariationalELBO  # each holds its model and its likelihood
+Steps = Iterator[tuple[int, float]]  # after each step, their number and its loss
 NOISE_LR = 0.02  # at a network's rate, a Gaussian likelihood's noise would hardly move
 
 
@@ -45,13 +46,29 @@ def batches(num_rows: int, batch_size: int, seed: int) -> Iterator[Tensor]:
 
 
 def descend(
-    elbo: Objective, x: Tensor, y: Tensor, *, steps: int, batch_size: int, lr: float, seed: int, warmup: float = 0.0
-) -> Iterator[tuple[int, float]]:
-    """Adam, with rates that fall to 0 on a cosine. Yields the number of steps taken, and the last one's loss.
+    elbo: Objective,
+    x: Tensor,
+    y: Tensor,
+    *,
+    steps: int,
+    batch_size: int,
+    lr: float,
+    seed: int,
+    warmup: float = 0.0,
+    gp_lr: float | None = None,
+) -> Steps:
+    """Adam, with rates that fall to 0 on a cosine.
 
     :param warmup: The share of the steps over which the rates first rise from 0.
+    :param gp_lr: A rate of its own for what a deep kernel has beside its network.
     """
-    groups = [{"params": elbo.model.parameters()}, {"params": elbo.likelihood.parameters(), "lr": NOISE_LR}]
+    network = list((elbo.model if gp_lr is None else elbo.model.extractor).parameters())
+    known = set(network)
+    groups = [
+        {"params": network},
+        {"params": [p for p in elbo.model.parameters() if p not in known], "lr": gp_lr or lr},
+        {"params": elbo.likelihood.parameters(), "lr": NOISE_LR},
+    ]
     optimizer = torch.optim.Adam(groups, lr=lr, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda t: min(1, (t + 1) / max(warmup * steps, 1)) * (1 + math.cos(math.pi * t / steps)) / 2

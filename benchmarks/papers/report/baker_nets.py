@@ -6,24 +6,32 @@ import numpy as np
 
 from ...data import SHAPES
 from .. import metrics, published, tabular
-from ..methods import BATCH_SIZE
+from ..methods import BATCH_SIZE, DEEP_KERNELS, METHODS, NETWORKS
+from ..selection import describe
 from .page import NOT_RUN, Page, panels, table
 
 
-def losses(page: Page, experiment: str, name: str, **settings: Any) -> list[float] | None:
+def owner(method: str) -> str:
+    """The method whose cells hold this one's results."""
+    return "DNN" if method in DEEP_KERNELS else method
+
+
+def losses(page: Page, experiment: str, name: str, method: str, **settings: Any) -> list[float] | None:
     """Scores by split, signed so that lower is better, once every split has finished."""
-    results = page.results(experiment, name=name, **settings)
-    if len(results) < len(page.cells(experiment, name=name, **settings)):
+    settings |= {"name": name, "method": owner(method)}
+    results = page.results(experiment, **settings)
+    if len(results) < len(page.cells(experiment, **settings)):
         return None
-    return [result["score"] * (1 if name in tabular.REGRESSION else -1) for result in results]
+    return [result[method] * (1 if name in tabular.REGRESSION else -1) for result in results]
 
 
 def compared(page: Page, experiment: str, name: str, option: str, value: str, reference: str) -> str:
     """A summary, marked if the reference is significantly better or worse. Only finished cells are tested."""
-    text = page.summary(experiment, "score", name=name, **{option: value})
-    own, other = (losses(page, experiment, name, **{option: each}) for each in (value, reference))
-    if own and other and metrics.paired_p_value(own, other) < 0.05:
-        text += " ●" if np.mean(other) < np.mean(own) else " ○"
+    own, other = ({"method": "BaKer-Net"} | {option: each} for each in (value, reference))
+    text = page.summary(experiment, own["method"], name=name, **own | {"method": owner(own["method"])})
+    first, second = losses(page, experiment, name, **own), losses(page, experiment, name, **other)
+    if first and second and metrics.paired_p_value(first, second) < 0.05:
+        text += " ●" if np.mean(second) < np.mean(first) else " ○"
     return text
 
 
@@ -60,10 +68,35 @@ def table3_verdict(page: Page) -> str:
 def table3_caps(page: Page) -> str:
     rows = []
     for name in page.values("table3", "name"):
-        search, last = page.cells("table3", name=name, method="BaKer-Net")[0].settings["caps"]
+        own, dnn = (page.cells("table3", name=name, method=method)[0].settings for method in ("BaKer-Net", "DNN"))
         size = SHAPES[name][0] // 2
-        rows.append([name, size, search, last, f"{last * min(size, BATCH_SIZE) / size:.0f}"])
-    return table(["Set", "Training rows", "Steps of each search run", "Cap in steps", "Cap in epochs"], rows)
+        caps = (own["steps"], dnn["steps"], dnn["kernel_steps"])
+        entries = [f"{cap:,} ({cap * min(size, BATCH_SIZE) / size:.0f})" for cap in caps]
+        rows.append([name, tabular.kind_of(name), f"{size:,}", *entries])
+    return table(["Set", "Kind", "Training rows", "Cosine networks", "DNN", "DKLs, after the DNN"], rows)
+
+
+def validation_loss(page: Page, experiment: str, label: str) -> str:
+    results = page.store.results([cell for cell in page.plan[experiment] if cell.name == label])
+    return f"{results[0]['loss']:.4f}" if results else NOT_RUN
+
+
+def table3_tuning(page: Page) -> str:
+    """A table for each kind of set. Bold marks the candidate that the set is given."""
+    tables = []
+    for kind, names in tabular.KINDS.items():
+        rows = []
+        for method in NETWORKS:
+            for index, candidate in enumerate(tabular.candidates(method, kind)):
+                labels = {name: f"{name}/{method}/{describe(candidate)}" for name in names}
+                if any(cell.name in labels.values() for cell in page.plan["table3-tuning"]):
+                    rows.append([method, describe(candidate)])
+                    for name, label in labels.items():
+                        mark = "**" if tabular.CHOSEN[name][method] == index else ""
+                        planned = page.cells("table3-tuning", name=name)
+                        rows[-1].append(mark + validation_loss(page, "table3-tuning", label) + mark if planned else "")
+        tables += [table(["Method", "Candidate", *names], rows)] if rows else []
+    return "\n\n".join(tables)
 
 
 def ablation(page: Page, experiment: str, option: str, reference: str) -> str:
@@ -75,18 +108,28 @@ def ablation(page: Page, experiment: str, option: str, reference: str) -> str:
     return table([f"`{option}`", *names], rows)
 
 
+def curves(page: Page, name: str) -> dict[str, list[float]]:
+    return {method: curve for result in page.results("table4", name=name) for method, curve in result.items()}
+
+
 def table4(page: Page) -> str:
     names = page.values("table4", "name")
     epochs = [page.cells("table4", name=name)[0].settings["epochs"] for name in names]
     rows = []
-    for method in page.values("table4", "method"):
+    for method in METHODS:
         rows.append([method])
         for name in names:
-            curves = [result["accuracy"] for result in page.results("table4", name=name, method=method)]
-            ours = f"{curves[0][-1]:.3f} / {max(curves[0]):.3f}" if curves else NOT_RUN
+            curve = curves(page, name).get(method)
+            ours = f"{curve[-1]:.3f} / {max(curve):.3f}" if curve else NOT_RUN
             last, best = published.TABLE4[method][published.IMAGE_SETS.index(name)]
             rows[-1].append(f"{ours} [{last:.3f} / {best:.3f}]")
     return table(["Last / best", *(f"{name}, {cap} epochs" for name, cap in zip(names, epochs, strict=True))], rows)
+
+
+def table4_tuning(page: Page) -> str:
+    labels = [cell.name for cell in page.plan["table4-tuning"]]
+    rows = [[*label.split("/"), validation_loss(page, "table4-tuning", label)] for label in labels]
+    return table(["Method", "Candidate", "Validation loss"], rows)
 
 
 def figure5(page: Page) -> str:
@@ -94,9 +137,10 @@ def figure5(page: Page) -> str:
     figure, axes = panels(len(names))
     for name, panel in zip(names, axes, strict=True):
         panel.set(title=name, xlabel="Epoch", ylabel="Test accuracy")
-        for index, method in enumerate(page.values("table4", "method")):
-            for result in page.results("table4", name=name, method=method):
-                panel.plot(range(1, len(result["accuracy"]) + 1), result["accuracy"], f"C{index}", label=method)
+        found = curves(page, name)
+        for method, curve in found.items():
+            start = len(found["DNN"]) if method in DEEP_KERNELS else 0
+            panel.plot(start + 1 + np.arange(len(curve)), curve, f"C{METHODS.index(method)}", label=method)
     return page.image(figure, "lenet", "Test accuracy after each epoch")
 
 
@@ -122,6 +166,8 @@ def parts(page: Page) -> dict[str, str]:
         "table3_mse": table3(page, tabular.REGRESSION),
         "table3_verdict": table3_verdict(page),
         "table3_caps": table3_caps(page),
+        "table3_tuning": table3_tuning(page),
+        "table4_tuning": table4_tuning(page),
         "copulas": ablation(page, "copulas", "copula", "independence"),
         "posteriors": ablation(page, "posteriors", "posterior", "full"),
         "table4": table4(page),
