@@ -12,6 +12,7 @@ from .store import Cell, Store
 EXPERIMENTS: dict[str, Callable[[bool], list[Cell]]] = {
     "timing": timing.cells,
     "novelty-tuning": novelty.tuning_cells,
+    "novelty-remedies": novelty.remedy_cells,
     "novelty": novelty.cells,
     "ambiguous": odd_even.ambiguous_cells,
     "terms": terms.cells,

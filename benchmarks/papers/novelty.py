@@ -48,6 +48,17 @@ CHANGES: dict[str, list[dict[str, Any]]] = {  # the chosen one first
 }
 CHOSEN = {method: settings | CHANGES[method][0] for method, settings in START.items()}
 EPOCHS = 8
+QUICK_TUNING = {"num_train": 64, "num_held": 8, "epochs": 1}
+REMEDIES: dict[str, list[dict[str, Any]]] = {  # against overfitting, which the short runs above cannot show
+    "DKL-BN": [
+        {},
+        {"batch_size": 16, "statistics_batch": 16},
+        {"batch_size": 32, "statistics_batch": 32},
+        {"statistics_batch": 16},
+        {"spectral_bound": 3.0},
+    ],
+    "Network": [{}, {"batch_size": 16}, {"batch_size": 32}],
+}
 
 
 def trained(model: nn.Module, x: Tensor, y: Tensor, **schedule: Any) -> training.Objective:
@@ -179,9 +190,7 @@ def evaluate(
 
 
 def tuning_cells(quick: bool) -> list[Cell]:
-    sizes = (
-        {"num_train": 64, "num_held": 8, "epochs": 1} if quick else {"num_train": 16000, "num_held": 500, "epochs": 4}
-    )
+    sizes = QUICK_TUNING if quick else {"num_train": 16000, "num_held": 500, "epochs": 4}
     return [
         Cell(
             "novelty-tuning",
@@ -190,6 +199,21 @@ def tuning_cells(quick: bool) -> list[Cell]:
             {"method": method, "seed": 0} | START[method] | sizes | change,
         )
         for method, changes in CHANGES.items()
+        for change in changes[: 1 if quick else None]
+    ]
+
+
+def remedy_cells(quick: bool) -> list[Cell]:
+    """The chosen settings with one more change each, for as many epochs as the final runs."""
+    sizes = QUICK_TUNING if quick else {"num_train": 30000, "num_held": 1000, "epochs": EPOCHS}
+    return [
+        Cell(
+            "novelty-remedies",
+            f"{method}/{describe(change)}",
+            tune,
+            {"method": method, "seed": 0} | CHOSEN[method] | sizes | change,
+        )
+        for method, changes in REMEDIES.items()
         for change in changes[: 1 if quick else None]
     ]
 

@@ -21,8 +21,8 @@ CAPS = {  # in steps; the cheapest set first
     "a3a": 96,
     "wine-red": 128,
     "wine-white": 384,
-    "airfoil": 1024,
-    "power": 1024,
+    "airfoil": 2048,
+    "power": 2048,
 }
 SIGMOID_FACTOR = 3  # a sigmoid network learns more slowly, and its steps are cheap
 KINDS = {"small": ("sonar", "ionosphere", "wdbc"), "noisy": ("a3a", "wine-red", "wine-white")}
@@ -133,7 +133,7 @@ def common(name: str, method: str, quick: bool) -> dict[str, Any]:
 
 
 def tuning_cells(quick: bool) -> list[Cell]:
-    """To save time, the runs take at most half the largest cap, and the cosine networks are narrower."""
+    """To save time, the runs take at most 512 steps, and the cosine networks are narrower."""
     cells = []
     for name in ("sonar",) if quick else CAPS:
         for method in methods.NETWORKS:
