@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -18,6 +19,10 @@ class Chunk(NamedTuple):
     x: Tensor
     y: Tensor
     noise: Tensor | None = None
+
+
+class ChunkedGP(ExactGP):
+    """The base of ``LowRankGP``, by which the objective, from the layer below, knows that model."""
 
 
 class Stream:

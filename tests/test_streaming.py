@@ -200,3 +200,12 @@ def test_bad_input():
         freeze(Exact(x, y, RBFKernel())).update(x, y)
     with pytest.raises(ValueError, match="shape"):
         freeze(Exact(x, y, BaKerKernel(2)), num_draws=1).update(x, y[:, None])
+
+
+def test_the_objective_takes_only_a_low_rank_gp_and_its_own_likelihood():
+    x, y = toy(N)
+    lookalike, model = Exact(x, y, BaKerKernel(2)), LowRankGP(x, y, GaussianLikelihood(), BaKerKernel(2))
+    lookalike.solve = model.solve
+    for arguments in ((lookalike.likelihood, lookalike), (GaussianLikelihood(), model)):
+        with pytest.raises(TypeError, match="Pass a LowRankGP and its own likelihood"):
+            StreamingMarginalLogLikelihood(*arguments)

@@ -3,11 +3,11 @@ import math
 import torch
 from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._gradients import GradientSum
 from .._host import add_other_terms
+from .._rows import ChunkedGP
 from ..distributed import add_across_ranks
 from ..normal_equations import Solution
 
@@ -28,8 +28,8 @@ class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
     >>> (-StreamingMarginalLogLikelihood(model.likelihood, model)()).backward()
     """
 
-    def __init__(self, likelihood: Likelihood, model: ExactGP) -> None:
-        if not hasattr(model, "solve") or likelihood is not model.likelihood:
+    def __init__(self, likelihood: Likelihood, model: ChunkedGP) -> None:
+        if not isinstance(model, ChunkedGP) or likelihood is not model.likelihood:
             raise TypeError("Pass a LowRankGP and its own likelihood: StreamingMarginalLogLikelihood(m.likelihood, m).")
         super().__init__(likelihood, model)
 

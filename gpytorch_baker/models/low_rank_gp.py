@@ -8,20 +8,19 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.means import ConstantMean, Mean
-from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from .._checks import check_count, check_tensor
 from .._host import replicate
-from .._rows import Chunk, Stream, array_chunks, check_shapes
+from .._rows import Chunk, ChunkedGP, Stream, array_chunks, check_shapes
 from ..distributed import add_across_ranks, check_process_group, synchronize
 from ..normal_equations import Solution, Sums, solve, sums_of
 from ..operators import PosteriorOperator, features_of
 from ..weight_space import Weights, condition
 
 
-class LowRankGP(ExactGP):
+class LowRankGP(ChunkedGP):
     r"""An exact GP with a feature kernel, which reads its rows in chunks: :math:`O(n F^2)` time, memory free of n.
 
     Train it with :class:`~gpytorch_baker.mlls.StreamingMarginalLogLikelihood`. Predictions come from the posterior of
