@@ -146,6 +146,7 @@ def test_bad_arguments(arguments, error, message):
     [
         (torch.tensor([[0.0, 0.0, torch.nan]]), ValueError, "NaN or infinite"),
         (torch.tensor([[torch.inf, 0.0, 0.0]]), ValueError, "NaN or infinite"),
+        (torch.tensor([[torch.inf, 0.0, -torch.inf]]), ValueError, "2 NaN or infinite"),
         (torch.zeros(3, 2), ValueError, "has 2 columns"),
         (torch.zeros(3, 3).double(), TypeError, r"\.to\(torch.float32\)"),
         (torch.zeros(3, 3).long(), TypeError, "dtype"),
@@ -158,6 +159,11 @@ def test_bad_input_changes_nothing(x, error, message):
     for call in (kernel, kernel.features):
         with unchanged(kernel), pytest.raises(error, match=message):
             call(x)
+
+
+def test_finite_inputs_pass_even_if_their_sum_overflows():
+    x = torch.full((1000, 1), 1e36)
+    assert x.sum().isinf() and BaKerKernel(1).eval().features(x).isfinite().all()
 
 
 def test_the_wrong_number_of_columns_under_a_scale_kernel():

@@ -22,7 +22,18 @@ pytest.importorskip("matplotlib")
 
 from benchmarks import data
 from benchmarks.papers import __main__ as command
-from benchmarks.papers import convnets, experiments, metrics, novelty, report, scores, selection, tabular
+from benchmarks.papers import (
+    convnets,
+    experiments,
+    lenet,
+    methods,
+    metrics,
+    novelty,
+    report,
+    scores,
+    selection,
+    tabular,
+)
 from benchmarks.papers.store import Cell, Store
 
 SAMPLES = data.ROOT / "original-samples"
@@ -53,7 +64,7 @@ def folder(tmp_path, monkeypatch):
         write_images(root / "images" / name, 120)
     (root / "tabular").mkdir()
     x = np.random.default_rng(0).normal(size=(80, 3))
-    for name, y in (("sonar", x[:, 0] > 0), ("airfoil", 100 + 5 * x[:, 0])):
+    for name, y in (("sonar", x[:, 0] > 0), ("airfoil", 100 + 5 * x[:, 0]), ("wine-red", 5 + x[:, 1])):
         np.savetxt(root / "tabular" / f"{name}.csv", np.column_stack([x, y]), delimiter=",", header="a,b,c,target")
     monkeypatch.setattr(data, "ROOT", root)
     monkeypatch.setattr(data, "URLS", {})
@@ -213,10 +224,39 @@ def test_plain_dkl_has_no_batch_statistics():
         assert torch.allclose(gp.extractor(x)[:2], gp.extractor(x[:2]), atol=1e-5) != batch_norm
 
 
-def test_the_search_prefers_the_candidate_that_learns(folder):
-    candidates = [{"lr": 1e-9}, {"lr": 0.03}, {"lr": 1e-8}]
-    chosen = selection.search("DSKN", tabular.load("airfoil", 0), candidates, [1, 20], seed=0, widths=[8])
-    assert chosen == ({"lr": 0.03}, 20)
+def test_validation_losses_fall_only_for_the_candidate_that_learns(folder):
+    split = tabular.load("airfoil", 0)
+    idle, learning = (selection.losses("DSKN", split, [1, 80], seed=0, lr=lr, widths=[8]) for lr in (1e-9, 0.03))
+    assert idle[1] == pytest.approx(idle[0], rel=1e-4) and learning[1] < min(learning[0], idle[1]) / 2
+
+
+@pytest.mark.parametrize("name", tabular.CAPS)
+def test_a_set_gets_the_candidate_that_was_best_on_the_others_of_its_kind(name):
+    kind, store, cells = tabular.kind_of(name), Store(command.RESULTS), tabular.tuning_cells(False)
+    for method in methods.NETWORKS:
+        losses = [
+            [store.record(cell)["result"]["loss"] for cell in cells if cell.name.startswith(f"{other}/{method}/")]
+            for other in tabular.KINDS[kind]
+            if other != name
+        ]
+        assert tabular.CHOSEN[name][method] == np.log(losses).mean(0).argmin()
+
+
+@pytest.mark.parametrize("method", lenet.CANDIDATES)
+def test_a_lenet_gets_its_best_candidate(method):
+    cells = [cell for cell in lenet.tuning_cells(False) if cell.settings["method"] == method]
+    assert np.argmin([Store(command.RESULTS).record(cell)["result"]["loss"] for cell in cells]) == 0
+
+
+@pytest.mark.parametrize("method", methods.DEEP_KERNELS)
+def test_a_deep_kernel_starts_from_the_dnns_output_and_leaves_the_dnn_alone(folder, method):
+    x, y = tabular.load("airfoil", 0)[:2]
+    dnn = methods.build("DNN", x, y, widths=[8], seed=0)
+    before = dnn.model(x).detach()
+    gp = methods.deep_kernel(method, dnn, x, y)
+    assert np.corrcoef(gp.model.extractor.network(x)[:, 0].detach(), before[:, 0])[0, 1] == pytest.approx(1)
+    list(methods.tune_deep_kernel(gp, x, y, steps=2, lr=0.1, seed=0))
+    assert torch.equal(dnn.model(x), before)
 
 
 @pytest.mark.parametrize("method", ["BaKer-Net", "GP", "Boosting"])
@@ -225,7 +265,7 @@ def test_test_targets_change_the_score_and_no_choice(folder, monkeypatch, method
     for sign in (1, -1):
         monkeypatch.setattr(tabular, "load", lambda *_, sign=sign: split._replace(test_y=sign * split.test_y))
         results.append(tabular.evaluate("airfoil", method, 0, **tabular.method_settings(method, "airfoil", True)))
-    assert results[0]["chosen"] == results[1]["chosen"] and results[0]["score"] != results[1]["score"]
+    assert results[0]["chosen"] == results[1]["chosen"] and results[0][method] != results[1][method]
 
 
 def test_novelty_is_tuned_without_mnist_or_test_images(folder, monkeypatch):
@@ -241,12 +281,12 @@ def test_the_report_marks_unfinished_cells_and_tests_only_finished_ones(tmp_path
     for cell in plan["table3"]:
         (level, count), seed = made_up.get(cell.settings["method"], (0, 0)), cell.settings["seed"]
         if cell.settings["name"] == "sonar" and seed < count:
-            result = {"score": level + 0.002 * (-1) ** seed}
+            result = dict.fromkeys(tabular.METHODS, level + 0.002 * (-1) ** seed)
             store.compute(Cell(cell.group, cell.name, lambda result=result, **_: result, cell.settings))
     text = report.write(plan, store, tmp_path, quick=False).read_text(encoding="utf-8")
     for entry in ("0.900 ± 0.002 [0.859]", "0.800 ± 0.002 ● [0.819]", "0.950 ± 0.002 ○", "(3 of 10) [0.783]"):
         assert entry in text
-    assert "not yet run (0 of 10) [0.835]" in text and "Mean rank (0 of 4 sets)" in text and "33 of 720" in text
+    assert "not yet run (0 of 10) [0.835]" in text and "Mean rank (0 of 4 sets)" in text and "33 of 480" in text
     assert "reaches the published mean on sonar;" in text and "![" not in text
 
 

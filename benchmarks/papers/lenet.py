@@ -14,8 +14,18 @@ KERNEL_EPOCHS = 2
 WIDTHS = (120, 84)
 CANDIDATES: dict[str, list[Candidate]] = {  # the chosen one first
     "DNN": [{"lr": 0.02}, {"lr": 0.003}, {"lr": 0.01}, {"lr": 0.04}],
-    "SRFF": [{"lr": 0.03, "amplitude": 0.35}, {"lr": 0.01}, {"lr": 0.02, "amplitude": 0.35}, {"lr": 0.06, "amplitude": 0.25}],
-    "DSKN": [{"lr": 0.06, "amplitude": 0.35}, {"lr": 0.01}, {"lr": 0.02, "amplitude": 0.5}, {"lr": 0.03, "amplitude": 0.5}],
+    "SRFF": [
+        {"lr": 0.03, "amplitude": 0.35},
+        {"lr": 0.01},
+        {"lr": 0.02, "amplitude": 0.35},
+        {"lr": 0.06, "amplitude": 0.25},
+    ],
+    "DSKN": [
+        {"lr": 0.06, "amplitude": 0.35},
+        {"lr": 0.01},
+        {"lr": 0.02, "amplitude": 0.5},
+        {"lr": 0.03, "amplitude": 0.5},
+    ],
     "BaKer-Net": [
         {"lr": 0.03, "amplitude": 0.5, "kl_factor": 0.03, "initial_scale": 0.1},
         {"lr": 0.01},
