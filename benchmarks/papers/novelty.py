@@ -55,6 +55,7 @@ REMEDIES: dict[str, list[dict[str, Any]]] = {  # against overfitting, which the 
         {"batch_size": 16, "statistics_batch": 16},
         {"batch_size": 32, "statistics_batch": 32},
         {"statistics_batch": 16},
+        {"batch_size": 32, "statistics_batch": 16},
         {"spectral_bound": 3.0},
     ],
     "Network": [{}, {"batch_size": 16}, {"batch_size": 32}],

@@ -25,6 +25,7 @@ CAPS = {  # in steps; the cheapest set first
     "power": 2048,
 }
 SIGMOID_FACTOR = 3  # a sigmoid network learns more slowly, and its steps are cheap
+SIGMOID_CAPS = {"wine-red": 1024, "wine-white": 4096}  # there, validation asks for more than that factor gives
 KINDS = {"small": ("sonar", "ionosphere", "wdbc"), "noisy": ("a3a", "wine-red", "wine-white")}
 KINDS |= {"precise": ("airfoil", "power")}
 CHOSEN = {  # the index of the candidate that `table3-tuning` found best on the other sets of the same kind
@@ -124,7 +125,8 @@ def method_settings(method: str, name: str, quick: bool) -> dict[str, Any]:
     cap = 2 if quick else CAPS[name]
     settings = {"widths": [8, 4] if quick else [1000, 500, 50], "steps": cap, "stop": kind_of(name) == "noisy"}
     if method == "DNN":
-        settings |= {"steps": SIGMOID_FACTOR * cap, "kernel_steps": 1 if quick else max(cap // 8, 32)}
+        steps = SIGMOID_CAPS.get(name, SIGMOID_FACTOR * cap)
+        settings |= {"steps": cap, "kernel_steps": 1} if quick else {"steps": steps, "kernel_steps": max(cap // 8, 32)}
     return settings | candidates(method, kind_of(name))[CHOSEN[name][method]]
 
 
