@@ -49,17 +49,18 @@ CHANGES: dict[str, list[dict[str, Any]]] = {  # the chosen one first
 CHOSEN = {method: settings | CHANGES[method][0] for method, settings in START.items()}
 EPOCHS = 8
 QUICK_TUNING = {"num_train": 64, "num_held": 8, "epochs": 1}
-REMEDIES: dict[str, list[dict[str, Any]]] = {  # against overfitting, which the short runs above cannot show
+REMEDIES: dict[str, list[dict[str, Any]]] = {  # for overfitting, which short runs cannot show; the best first
     "DKL-BN": [
+        {"batch_size": 32, "statistics_batch": 16},
         {},
         {"batch_size": 16, "statistics_batch": 16},
         {"batch_size": 32, "statistics_batch": 32},
         {"statistics_batch": 16},
-        {"batch_size": 32, "statistics_batch": 16},
         {"spectral_bound": 3.0},
     ],
-    "Network": [{}, {"batch_size": 16}, {"batch_size": 32}],
+    "Network": [{"batch_size": 16}, {}, {"batch_size": 32}],
 }
+FINAL = {method: settings | REMEDIES.get(method, [{}])[0] for method, settings in CHOSEN.items()}
 
 
 def trained(model: nn.Module, x: Tensor, y: Tensor, **schedule: Any) -> training.Objective:
@@ -225,5 +226,5 @@ def cells(quick: bool) -> list[Cell]:
         sizes = {"num_train": 64, "num_test": 8, "num_rotated": 4, "angles": [30, 90], "epochs": 1}
     return [
         Cell("novelty", method, evaluate, {"method": method, "seed": 0} | settings | sizes)
-        for method, settings in CHOSEN.items()
+        for method, settings in FINAL.items()
     ]

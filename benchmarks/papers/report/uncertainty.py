@@ -74,10 +74,23 @@ def tuning(page: Page) -> str:
     return table(["Validation", "Accuracy", "NLL", *(f"AUROC, {score}" for score in scores)], rows)
 
 
+def remedies(page: Page) -> str:
+    rows = []
+    for cell in page.cells("novelty-remedies"):
+        entries = []
+        for result in page.store.results([cell]):
+            aurocs = validation_aurocs(result)
+            values = (result["accuracy"], result["nll"], result["ece"], aurocs.get("combined", aurocs["statistics"]))
+            entries = [f"{value:.3f}" for value in values]
+        rows.append(filled(cell.name.replace("/", ": "), entries, 4))
+    return table(["Validation", "Accuracy", "NLL", "Calibration error", "AUROC"], rows)
+
+
 def parts(page: Page) -> dict[str, str]:
     return {
         "novelty": headline(page),
         "novelty_scores": every_score(page),
         "rotation": rotation(page),
         "novelty_tuning": tuning(page),
+        "novelty_remedies": remedies(page),
     }
