@@ -25,7 +25,6 @@ from benchmarks.papers import __main__ as command
 from benchmarks.papers import (
     convnets,
     experiments,
-    lenet,
     methods,
     metrics,
     novelty,
@@ -242,10 +241,12 @@ def test_a_set_gets_the_candidate_that_was_best_on_the_others_of_its_kind(name):
         assert tabular.CHOSEN[name][method] == np.log(losses).mean(0).argmin()
 
 
-@pytest.mark.parametrize("method", lenet.CANDIDATES)
-def test_a_lenet_gets_its_best_candidate(method):
-    cells = [cell for cell in lenet.tuning_cells(False) if cell.settings["method"] == method]
-    assert np.argmin([Store(command.RESULTS).record(cell)["result"]["loss"] for cell in cells]) == 0
+@pytest.mark.parametrize(("experiment", "loss"), [("table4-tuning", "loss"), ("novelty-remedies", "nll")])
+def test_the_candidate_that_stands_first_was_best_on_validation(experiment, loss):
+    store, losses = Store(command.RESULTS), {}
+    for cell in experiments.EXPERIMENTS[experiment](False):
+        losses.setdefault(cell.settings["method"], []).append(store.record(cell)["result"][loss])
+    assert {np.argmin(each) for each in losses.values()} == {0}
 
 
 @pytest.mark.parametrize("method", methods.DEEP_KERNELS)
