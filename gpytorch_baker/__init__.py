@@ -6,7 +6,7 @@ from .draws import redraw
 from .initialization import initialize_from_data
 from .prediction import Frozen, NoveltyScore, Prediction, freeze, predict
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 __all__ = [
     "Frozen",
