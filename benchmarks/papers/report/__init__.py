@@ -9,14 +9,15 @@ from .page import NOT_RUN, Page, table
 
 
 def progress(page: Page) -> str:
-    rows, machines = [], set()
+    rows, machines, hours = [], set(), 0.0
     for name, cells in page.plan.items():
         records = [record for record in map(page.store.record, cells) if record]
         machines |= {record["on"] for record in records}
         minutes = sum(record["seconds"] for record in records) / 60
+        hours += minutes / 60
         rows.append([f"`{name}`", f"{len(records)} of {len(cells)}", f"{minutes:.0f}"])
-    hardware = f"\n\nMeasured in float32, each cell on one thread: {'; '.join(sorted(machines))}." if machines else ""
-    return table(["Experiment", "Finished cells", "Their CPU minutes"], rows) + hardware
+    total = f"\n\n{hours:.1f} CPU hours in all, in float32, each cell on one thread: {'; '.join(sorted(machines))}."
+    return table(["Experiment", "Finished cells", "Their CPU minutes"], rows) + (total if machines else "")
 
 
 def step_times(page: Page) -> str:
