@@ -1,0 +1,239 @@
+"""Records what a release stores and offers, for ``test_release.py`` to hold every later one to.
+
+At a release, run ``python -m tests.release``. It writes ``tests/stored/VERSION/``, which is never rewritten.
+Models are kept in float64, so that their predictions can be compared closely on any CPU.
+"""
+
+import importlib
+import inspect
+import io
+import json
+import lzma
+import pickle
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from gpytorch import kernels as stock
+from gpytorch import likelihoods
+from sklearn.base import is_regressor
+
+import gpytorch_baker
+from gpytorch_baker import NoveltyScore, estimators, freeze, predict
+from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker.mlls import MonteCarloObjective
+from gpytorch_baker.nn import BatchNormExtractor
+
+from .cases import CASES
+from .cases.common import baker, exact, svgp, variational
+
+STORED = Path(__file__).parent / "stored"
+X = torch.linspace(-1, 1, 8, dtype=torch.float64).view(4, 2)
+MODELS = {
+    name: CASES[name]
+    for name in (
+        *("exact, scaled", "exact, gumbel", "exact, matern and laplacian", "exact, deep", "exact, expected"),
+        *("exact, warped", "exact, warped baker", "exact, rbf + baker", "exact, used twice", "exact, no bridge"),
+        *("exact, active dims", "exact, multitask", "exact, batch of tasks", "exact, inducing point kernel"),
+        *("svgp, scaled", "svgp, deep", "svgp, expected", "svgp, warped", "stock strategy", "stock lmc", "decoupled"),
+        *("unwhitened", "weight space", "lmc, weight space", "independent, batched", "exact, extractor"),
+        *("dklbn, regression", "dklbn, binary", "dklbn, classes", "dklbn, baker head", "dklbn, input space"),
+        *("dklbn, spectral conv", "dklbn, frozen layer", "dklbn, net", "exact dklbn, baker head"),
+        *("exact dklbn, tasks", "net, regression", "net, tasks", "net, classes", "net, convolutional"),
+        *("svgp, net and baker", "streaming"),
+    )
+} | {
+    "svgp, student": lambda: variational(svgp(baker()), likelihoods.StudentTLikelihood()),
+    "exact, linear + baker": lambda: exact(stock.LinearKernel() + baker()),
+    "exact, baker + linear": lambda: exact(baker() + stock.LinearKernel()),
+    "exact, grid": lambda: exact(stock.GridInterpolationKernel(stock.RBFKernel(), 6, 2, [(-4, 4)] * 2)),
+}
+PACKAGES = ("", ".botorch", ".copulas", ".estimators", ".kernels", ".mlls", ".models", ".nn", ".variational")
+OTHER_NAMES = {  # public, but in no __all__
+    "bridge": ("Bridge", "KLTerms", "bridges", "kl_divergence"),
+    "distributed": ("parallelize", "synchronize"),
+    "draws": ("RandomModule", "random_modules", "redraw"),
+    "initialization": ("initialize_from_data",),
+    "kernels.bridged_kernel": ("BridgedKernel", "take_kernel_keywords"),
+    "kernels.feature_kernel": ("FeatureKernel", "fourier_features"),
+    "likelihoods": ("SoftmaxLikelihood",),
+    "operators": ("FeatureOperator", "WoodburyOperator"),
+    "plots": ("plot_copula", "plot_covariance", "plot_frequencies", "plot_prediction", "plot_reliability"),
+    "settings": ("BaKerWarning", "auto_redraw"),
+    "spectra": ("Spectrum",),
+}
+
+
+def mixture(prediction, y):
+    return [prediction.draw_means, prediction.draw_variances, prediction.log_prob(y)]
+
+
+def in_float64(case):
+    case.both.double()
+    case.x, case.y = case.x.double(), case.y.double() if case.y.is_floating_point() else case.y
+    return case
+
+
+def training_value(case):
+    """The objective under the stored draw, which holds the KL."""
+    torch.manual_seed(0)
+    case.both.train()
+    return case.objective().detach()
+
+
+def saved(state):
+    torch.save(state, file := io.BytesIO())
+    return file.getvalue()
+
+
+def models():
+    for name, make in MODELS.items():
+        case = in_float64(make().fit())
+        case.both.train().eval()
+        frozen = freeze(case.model, case.likelihood, num_draws=2)
+        record = {
+            "case": pickle.dumps(case),
+            "state": saved(case.both.state_dict()),
+            "frozen": pickle.dumps(frozen),
+            "frozen state": saved(frozen.state_dict()),
+            "prediction": pickle.dumps(frozen.predict(X)),
+            "mixture": mixture(frozen.predict(X), case.y[:4]),
+            "objective": training_value(case),
+        }
+        yield name, record
+
+
+def several_draws():
+    case = in_float64(CASES["exact, used twice"]().fit())
+    objective = MonteCarloObjective(case.mll, 3)
+    return pickle.dumps(objective), case.x, case.y, objective(case.x, case.y).detach()
+
+
+def novelty_parts():
+    case = in_float64(CASES["dklbn, classes"]().fit())
+    return NoveltyScore(case.model, case.x, case.likelihood)
+
+
+def novelty():
+    score = novelty_parts()
+    return pickle.dumps(score), saved(score.state_dict()), score(3 * X)
+
+
+def surrogate(name):
+    from botorch.models.transforms import Normalize
+
+    from gpytorch_baker.botorch import DKLBNGP, BaKerGP
+
+    x = torch.rand(8, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    y = (3 * x).sin()
+    return {
+        "BaKerGP": lambda: BaKerGP(x, y[:, :1], input_transform=Normalize(2), num_draws=3),
+        "BaKerGP, two outputs": lambda: BaKerGP(x, y, torch.full_like(y, 0.01), num_draws=3),
+        "DKLBNGP": lambda: DKLBNGP(x, y[:, :1], extractor=BatchNormExtractor.mlp(2, widths=[4], num_draws=3)),
+    }[name]()
+
+
+def surrogate_mixture(model):
+    posterior = model.posterior(X.abs(), observation_noise=True)
+    return [posterior.mean.detach(), posterior.variance.detach()]
+
+
+def surrogates():
+    from botorch import fit_gpytorch_mll
+    from gpytorch.mlls import ExactMarginalLogLikelihood
+
+    for name in ("BaKerGP", "BaKerGP, two outputs", "DKLBNGP"):
+        model = surrogate(name)
+        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), optimizer_kwargs={"step_limit": 5})
+        yield name, (pickle.dumps(model), saved(model.state_dict()), surrogate_mixture(model))
+
+
+def answers(estimator, x):
+    prediction = estimator.predict_distribution(x)
+    found = [prediction.draw_means, prediction.draw_variances]
+    if is_regressor(estimator):
+        found += [*estimator.predict(x, return_std=True), *estimator.predict_interval(x), estimator.noise_]
+    else:
+        found += [estimator.predict_proba(x)]
+    found += [estimator.novelty_score(x)] if hasattr(estimator, "novelty_score") else []
+    return [torch.as_tensor(part) for part in found]
+
+
+def fitted_estimators():
+    """Each route, with and without validation rows, known noise and uneven weights."""
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    x[0, 1] = 1e3
+    y, labels = np.sin(x[:, 0]), np.arange(40) % 3
+    few, net = {"num_inducing": 4}, BatchNormExtractor.mlp(2, num_features=2, widths=[4], num_draws=2)
+    for name, (estimator, data) in {
+        "dense": (estimators.BaKerGPRegressor(), (x, y)),
+        "dense, tempered, two targets": (estimators.BaKerGPRegressor(kl_weight=0.1), (x, np.c_[y, y**2])),
+        "dense, known noise": (estimators.BaKerGPRegressor(), (x, y, None, np.linspace(0.01, 0.1, 40))),
+        "dense, uneven weights": (estimators.BaKerGPRegressor(), (x, y, np.r_[100.0, np.ones(39)])),
+        "streaming": (estimators.BaKerGPRegressor(BaKerKernel(2, num_pairs=2), route="streaming"), (x, y)),
+        "variational": (estimators.BaKerGPRegressor(route="variational", **few), (x, np.c_[y, y**2])),
+        "dense, two classes": (estimators.BaKerGPClassifier(), (x, y > 0)),
+        "dense, three classes": (estimators.BaKerGPClassifier(), (x, labels)),
+        "variational, two classes": (estimators.BaKerGPClassifier(route="variational", **few), (x, y > 0)),
+        "variational, three classes": (estimators.BaKerGPClassifier(route="variational", **few), (x, labels)),
+        "net": (estimators.BaKerNetRegressor((4, 3)), (x, y)),
+        "net, few rows": (estimators.BaKerNetRegressor((4, 3)), (x[:12], y[:12])),
+        "net, classes": (estimators.BaKerNetClassifier((4, 3)), (x, labels)),
+        "dklbn": (estimators.DKLBNRegressor(net, kl_weight=0.5, **few), (x, y)),
+        "dklbn, classes": (estimators.DKLBNClassifier(net, **few), (x, labels)),
+    }.items():
+        estimator.set_params(max_steps=5, num_draws=2, random_state=0).fit(*data)
+        yield name, (pickle.dumps(estimator), answers(estimator, X.numpy()))
+
+
+def earlier_mixtures():
+    """The mixtures of the states in ``format1.pt``, which that file does not hold."""
+    for name, (state, _) in torch.load(STORED / "format1.pt", weights_only=True).items():
+        model = CASES[name]().model
+        model.load_state_dict(state)
+        prediction = predict(model.double(), X, num_draws=2)
+        yield name, [prediction.draw_means, prediction.draw_variances]
+
+
+def parameters(member):
+    """``[name, kind, default]`` for each parameter of a function or class; None for anything else."""
+    try:
+        listed = inspect.signature(member).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    plain = (type(None), bool, int, float, str, tuple)
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default) if isinstance(p.default, plain) else ""]
+        for p in listed
+    ]
+
+
+def signatures():
+    """Every public function and class, and the public members that this package gives the classes."""
+    names = {f"gpytorch_baker{p}": importlib.import_module(f"gpytorch_baker{p}").__all__ for p in PACKAGES}
+    for module, listed in (names | {f"gpytorch_baker.{key}": value for key, value in OTHER_NAMES.items()}).items():
+        for name in listed:
+            value = getattr(importlib.import_module(module), name)
+            yield f"{module}:{name}", parameters(value)
+            own = [cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("gpytorch_baker")]
+            for member in sorted({key for cls in own for key in vars(cls) if not key.startswith(("_", "set_"))}):
+                yield f"{module}:{name}.{member}", parameters(getattr(value, member))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    folder = STORED / gpytorch_baker.__version__
+    folder.mkdir()
+    records = {
+        "models": dict(models()),
+        "several draws": several_draws(),
+        "novelty": novelty(),
+        "estimators": dict(fitted_estimators()),
+        "earlier mixtures": dict(earlier_mixtures()),
+        "surrogates": dict(surrogates()),  # last, as importing BoTorch changes GPyTorch's settings
+    }
+    (folder / "records.pkl.xz").write_bytes(lzma.compress(pickle.dumps(records)))
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures())
+    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,143 @@
+"""What each release stored opens with the same predictions, and what it offered is still there."""
+
+import io
+import json
+import lzma
+import pickle
+import pkgutil
+
+import pytest
+import torch
+from sklearn.base import clone
+
+from gpytorch_baker import freeze, predict
+
+from . import release
+from .cases import CASES
+from .helpers import our_warnings, train
+from .release import MODELS, STORED, X, in_float64, mixture
+
+FOLDERS = sorted(path.parent for path in STORED.glob("*/records.pkl.xz"))
+RECORDS = {path.name: pickle.loads(lzma.decompress((path / "records.pkl.xz").read_bytes())) for path in FOLDERS}
+each_release = pytest.mark.parametrize("records", RECORDS.values(), ids=RECORDS)
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+def each(kind):
+    found = [(version, *pair) for version, records in RECORDS.items() for pair in records[kind].items()]
+    return pytest.mark.parametrize(("name", "record"), [pytest.param(n, r, id=f"{v}, {n}") for v, n, r in found])
+
+
+def assert_same(actual, expected):
+    """Draws are made in float32, whose last digit depends on the CPU. The algebra amplifies that by up to 100."""
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def loaded(state):
+    return torch.load(io.BytesIO(state), weights_only=True)
+
+
+@each("models")
+def test_a_pickled_model_predicts_and_trains_as_it_did(name, record):
+    case = pickle.loads(record["case"])
+    assert_same(mixture(predict(case.model, X, case.likelihood, num_draws=2), case.y[:4]), record["mixture"])
+    assert_same(release.training_value(case), record["objective"])
+    with our_warnings() as messages:
+        train(case.objective, case.both, 2)
+    assert messages == []
+
+
+@each("models")
+def test_a_state_dict_predicts_as_it_did(name, record):
+    case = in_float64(MODELS[name]())
+    case.both.load_state_dict(loaded(record["state"]))
+    assert_same(mixture(predict(case.model, X, case.likelihood, num_draws=2), case.y[:4]), record["mixture"])
+
+
+@each("models")
+def test_a_frozen_model_and_its_prediction_are_as_they_were(name, record):
+    case = pickle.loads(record["case"])
+    other = freeze(case.model, case.likelihood, num_draws=2, seed=1)
+    other.load_state_dict(loaded(record["frozen state"]))
+    for prediction in (pickle.loads(record["frozen"]).predict(X), other.predict(X), pickle.loads(record["prediction"])):
+        assert_same(mixture(prediction, case.y[:4]), record["mixture"])
+
+
+@each("earlier mixtures")
+def test_the_first_stored_states_give_their_mixtures(name, record):
+    model = CASES[name]().model
+    model.load_state_dict(torch.load(STORED / "format1.pt", weights_only=True)[name][0])
+    prediction = predict(model.double(), X, num_draws=2)
+    assert_same([prediction.draw_means, prediction.draw_variances], record)
+
+
+@each_release
+def test_an_objective_over_several_draws(records):
+    pickled, x, y, expected = records["several draws"]
+    assert_same(pickle.loads(pickled)(x, y), expected)
+
+
+@each_release
+def test_a_novelty_score(records):
+    pickled, state, expected = records["novelty"]
+    other = release.novelty_parts()
+    other.load_state_dict(loaded(state))
+    assert_same([pickle.loads(pickled)(3 * X), other(3 * X)], [expected] * 2)
+
+
+@each("estimators")
+def test_an_estimator(name, record):
+    estimator = pickle.loads(record[0])
+    for each_copy in (estimator, pickle.loads(pickle.dumps(estimator))):
+        assert_same(release.answers(each_copy, X.numpy()), record[1])
+    assert clone(estimator).get_params().keys() == estimator.get_params().keys()
+
+
+@each("surrogates")
+def test_a_botorch_model(name, record):
+    pytest.importorskip("botorch")
+    pickled, state, expected = record
+    model = release.surrogate(name).eval()
+    model.load_state_dict(loaded(state))
+    for each_copy in (model, pickle.loads(pickled)):
+        assert_same(release.surrogate_mixture(each_copy), expected)
+
+
+def accepts_the_calls_of(new, old):
+    """Whether each old parameter keeps its name, place and default, and each new one is optional."""
+    by_name = {name: (kind, default) for name, kind, default in new}
+    positional = [[name for name, kind, _ in listed if kind.startswith("POSITIONAL")] for listed in (old, new)]
+    added = [(kind, default) for name, kind, default in new if name not in {entry[0] for entry in old}]
+    return (
+        positional[1][: len(positional[0])] == positional[0]
+        and all(kind in {entry[1] for entry in new} for _, kind, _ in old if kind.startswith("VAR"))
+        and all(name in by_name for name, kind, _ in old if not kind.startswith("VAR"))
+        and all(by_name[name][1] == default for name, _, default in old if default is not None)
+        and all(kind.startswith("VAR") or default is not None for kind, default in added)
+    )
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("part", ["core", "botorch"])
+def test_every_public_call_is_still_accepted(folder, part):
+    if part == "botorch":
+        pytest.importorskip("botorch")
+    recorded = json.loads((folder / "signatures.json").read_text())
+    recorded = {name: old for name, old in recorded.items() if ("botorch" in name) == (part == "botorch")}
+    current = {name: release.parameters(pkgutil.resolve_name(name)) for name in recorded}
+    assert [name for name, old in recorded.items() if old and not accepts_the_calls_of(current[name], old)] == []
+
+
+@pytest.mark.parametrize(
+    ("new", "is_accepted"),
+    [
+        (lambda a, b=1, c=2, *, d=None, e=3: None, True),
+        (lambda a, c=2, b=1, *, d=None: None, False),
+        (lambda a, b=2, *, d=None: None, False),
+        (lambda a, b=1: None, False),
+        (lambda a, b=1, *, d=None, e: None, False),
+    ],
+)
+def test_a_changed_signature_is_noticed(new, is_accepted):
+    old = release.parameters(lambda a, b=1, *, d=None: None)
+    assert accepts_the_calls_of(release.parameters(new), old) == is_accepted
