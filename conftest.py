@@ -1,5 +1,6 @@
 """Seeds every test and doctest."""
 
+import gc
 import os
 
 import gpytorch
@@ -15,6 +16,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="meta", help="where tests/test_devices.py moves the models, such as cuda")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection searches all of torch's objects for cycles
 
 
 @pytest.fixture(autouse=True)

@@ -1,44 +1,15 @@
 """Training on several processes or machines, through :mod:`torch.distributed`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._host import VariationalStrategyBase, clear_caches, reset_variational_distribution
-from .bridge import bridges
-
-
-def check_process_group() -> None:
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError("There is no process group. Start with torchrun, and call dist.init_process_group() first.")
-
-
-def add_across_ranks(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The sum of each tensor over all ranks, in one message."""
-    flat = torch.cat([tensor.reshape(-1).double() for tensor in tensors])
-    dist.all_reduce(flat)
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape).to(tensor.dtype) for part, tensor in zip(parts, tensors, strict=True)]
-
-
-def synchronize(module: nn.Module) -> None:
-    """Give every rank the state of rank 0, with its current draws and the seeds of the next."""
-    check_process_group()
-    for bridge in bridges(module):
-        bridge.refresh()
-    state = module.state_dict()
-    device = next(module.parameters()).device
-    for name, value in state.items():
-        received = value.to(device, copy=True)
-        dist.broadcast(received, 0)
-        state[name] = received
-    if dist.get_rank() > 0:
-        module.load_state_dict(state)
+from ._utils.host import clear_caches, reset_variational_distribution, uninitialized_strategies
+from ._utils.ranks import check_process_group
+from .draws.sets import synchronize
 
 
 class _Objective(nn.Module):
@@ -66,11 +37,8 @@ def parallelize(objective: nn.Module, **options: Any) -> DistributedDataParallel
     if any(isinstance(module, gpytorch.models.ExactGP) for module in objective.modules()):
         raise TypeError("An exact GP's objective is no sum over batches. Use LowRankGP(..., distributed=True).")
     with torch.no_grad():
-        for strategy in objective.modules():
-            # GPyTorch would do this at the first call, at random, and the ranks would differ from then on.
-            flag = dict(strategy.named_buffers(recurse=False)).get("variational_params_initialized")
-            if isinstance(strategy, VariationalStrategyBase) and flag is not None and not flag:
-                reset_variational_distribution(strategy)
+        for strategy in uninitialized_strategies(objective):  # or the ranks would differ from the first call on
+            reset_variational_distribution(strategy)
     clear_caches(objective)
     synchronize(objective)
     module = _Objective(objective) if hasattr(objective, "model") else objective

@@ -11,11 +11,13 @@ from gpytorch.models import ApproximateGP, ExactGP
 from scipy import stats
 from torch import Tensor, nn
 
-from ._checks import check_count, check_extra, check_tensor
-from ._data import as_inputs, full_precision, row_dim, seeded
-from ._host import is_interleaved, replicate
+from ._utils.checks import check_count, check_extra, check_tensor
+from ._utils.host import is_interleaved
+from ._utils.precision import full_precision
+from ._utils.rows import as_inputs, row_dim
+from ._utils.seeds import seeded
 from .copulas import Copula
-from .draws import hold, random_modules, redraw, stored_draws
+from .draws import DrawSet, held_copy, random_modules, stored_draws
 from .kernels.spectral_kernel import SpectralKernel
 from .prediction import Prediction
 
@@ -233,15 +235,12 @@ def plot_reliability(
 
 
 def _mixture_covariance(model: nn.Module, x: Tensor, num_draws: int, seed: int) -> Tensor:
-    with torch.inference_mode(False), torch.no_grad(), full_precision(), seeded(check_count("seed", seed, minimum=0)):
-        model = replicate(model)
-        hold(model)
-        model.eval()
+    with torch.inference_mode(False), torch.no_grad(), full_precision():
+        model = held_copy(model)
         num_draws = min(num_draws, stored_draws(model) or num_draws) if random_modules(model) else 1
         means, total = [], torch.zeros((), dtype=torch.float64, device=x.device)
-        for _ in range(num_draws):
-            redraw(model)
-            mean, covariance = _prior(model, x)
+        for replica in DrawSet(model, num_draws, seed).copies():
+            mean, covariance = _prior(replica, x)
             means.append(mean.double())
             total = total + covariance
     return total / num_draws + torch.stack(means, -1).cov(correction=0)

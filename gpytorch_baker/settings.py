@@ -1,6 +1,6 @@
 """Switches, in the manner of :mod:`gpytorch.settings`, and the category of this package's warnings."""
 
-from ._host import FeatureFlag
+from ._utils.host import FeatureFlag
 
 
 class BaKerWarning(UserWarning):

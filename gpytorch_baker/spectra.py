@@ -21,7 +21,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from ._checks import check_option
+from ._utils.checks import check_option
 
 
 class Spectrum(NamedTuple):

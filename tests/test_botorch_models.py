@@ -24,6 +24,7 @@ from botorch.optim.utils import sample_all_priors
 from botorch.sampling import ListSampler, SobolQMCNormalSampler
 from botorch.sampling.pathwise import draw_kernel_feature_paths, draw_matheron_paths
 from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood, SumMarginalLogLikelihood
 from torch.testing import assert_close
 
@@ -34,6 +35,7 @@ from gpytorch_baker.bridge import bridges
 from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel
 from gpytorch_baker.nn import BaKerLinear, BatchNormExtractor, collect_statistics
 
+from .cases.extensions import Ensemble, EnsembleMean, ScaledInputs
 from .helpers import assert_mean_near, our_warnings, single_draws, unchanged
 
 pytestmark = single_draws
@@ -451,9 +453,52 @@ def test_no_data_yet():
     assert_close(posterior.mixture_variance, torch.ones_like(UNIT))
 
 
+def assert_is_the_mixture_of(model, members, X):
+    posterior = model.posterior(X, observation_noise=True)
+    each = [member.posterior(X, observation_noise=True) for member in members]
+    expected = [torch.stack([getattr(one, name) for one in each], -3) for name in ("mean", "variance")]
+    assert_close([posterior.mean, posterior.variance], expected, atol=1e-5, rtol=1e-5)
+    assert not torch.allclose(each[0].mean, each[1].mean)
+
+
+@pytest.mark.parametrize("m", [1, 2])
+@pytest.mark.parametrize("part", ["mean", "kernel", "kernel beside a bridge"])
+def test_a_users_random_module_gives_each_draw_its_own_member(part, m):
+    def kernel(batch_shape):
+        scaled = ScaledInputs(RBFKernel(batch_shape=batch_shape))
+        return scaled + BaKerKernel(2, num_pairs=3, batch_shape=batch_shape) if "bridge" in part else scaled
+
+    model, X, Y = build(m, **({"mean_module": EnsembleMean()} if part == "mean" else {"kernel": kernel}))
+    members = stock_models(model)
+    for k, member in enumerate(members):
+        next(module for module in member.modules() if isinstance(module, Ensemble)).member = k
+    for shape in ((4,), (5, 2), (MAX_EAGER_SIZE + 1,)):
+        assert_is_the_mixture_of(model, members, points(*shape))
+    assert model.condition_on_observations(X[:2] + 0.1, Y[:2]).posterior(X).mean.shape == (K, 9, m)
+    if part != "mean":
+        with pytest.raises(UnsupportedError, match="Sample the model's posterior"):
+            draw_matheron_paths(model, torch.Size([2]))
+
+
+def test_a_fit_trains_every_member_of_a_users_random_module():
+    model, X, _ = build(mean_module=EnsembleMean())
+    before = model.mean_module.ensemble.values.detach().clone()
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), optimizer_kwargs={"step_limit": 6})
+    assert (model.mean_module.ensemble.values != before).all()
+    assert draw_matheron_paths(model, torch.Size([2]))(X).shape == (2, K, 9)
+
+
+def test_baker_layers_in_the_extractor():
+    X, layers = points(9), torch.nn.Sequential(BaKerLinear(2, 4), torch.nn.BatchNorm1d(4))
+    extractor = BatchNormExtractor(layers, num_features=4, num_draws=K)
+    model = DKLBNGP(X, objective(X), input_transform=Normalize(2), extractor=extractor)
+    assert_is_the_mixture_of(model, stock_models(model), points(5, 2))
+
+
 def test_errors():
     model, X, Y = build(known=True)
-    layers = torch.nn.Sequential(BaKerLinear(2, 4), torch.nn.BatchNorm1d(4))
+    noisy = GaussianLikelihood()
+    noisy.layer = BaKerLinear(2, 4)
     for call, error, message in [
         (lambda: predict(model, X), ValueError, "posterior"),
         (lambda: model.posterior(X.float()), TypeError, "dtype"),
@@ -466,11 +511,7 @@ def test_errors():
         (lambda: build(m=2, kernel=lambda _: BaKerKernel(2)), ValueError, r"batch_shape=\[2\]"),
         (lambda: build(batch=(2,), deep=True), ValueError, "share the network"),
         (lambda: BaKerGP(X, Y, input_transform=Normalize(2), num_draws=0), ValueError, "num_draws"),
-        (
-            lambda: DKLBNGP(X, Y, input_transform=Normalize(2), extractor=BatchNormExtractor(layers, num_features=4)),
-            ValueError,
-            "other random modules",
-        ),
+        (lambda: BaKerGP(X, Y, likelihood=noisy, input_transform=Normalize(2)), ValueError, "other random modules"),
     ]:
         with pytest.raises(error, match=message):
             call()

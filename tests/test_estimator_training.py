@@ -16,14 +16,20 @@ from sklearn.gaussian_process.kernels import RBF
 from torch.testing import assert_close
 
 from gpytorch_baker.estimators import BaKerGPRegressor, BaKerNetRegressor, DKLBNRegressor
-from gpytorch_baker.estimators.calibration import judge
+from gpytorch_baker.estimators.calibration import (
+    FITTED_TO_VALIDATION,
+    calibrate_classes,
+    calibrate_regression,
+    validate,
+)
 from gpytorch_baker.estimators.dense import MaternKernel, log_density
 from gpytorch_baker.estimators.gp_learners import DenseRegression, Streaming
 from gpytorch_baker.estimators.net_learners import Network
 from gpytorch_baker.estimators.propagation import Sites, propagate
 from gpytorch_baker.estimators.rows import Rows
 from gpytorch_baker.kernels import BaKerKernel
-from gpytorch_baker.prediction.posteriors import Moments
+from gpytorch_baker.likelihoods import SoftmaxLikelihood
+from gpytorch_baker.posteriors import Moments
 from gpytorch_baker.settings import BaKerWarning
 
 from .helpers import perturb
@@ -37,9 +43,10 @@ def sine(n=60, seed=0):
     return x, 5 + 3 * np.sin(2 * x[:, 0]) + 0.3 * rng.normal(size=n)
 
 
-def rows_of(x, y, weight=None, group=None):
+def rows_of(x, y, weight=None, group=None, num_classes=0):
     place = torch.arange(len(y))
-    return Rows(x, y, torch.ones(len(y)).to(x) if weight is None else weight, place if group is None else group, place)
+    weight = torch.ones(len(y)).to(x) if weight is None else weight
+    return Rows(x, y, weight, place if group is None else group, place, num_classes=num_classes)
 
 
 @given(st.sampled_from([0.5, 1.5, 2.5]), st.sampled_from([(), (2,)]), st.integers(1, 4), st.booleans())
@@ -103,7 +110,7 @@ def test_a_weight_is_a_repeated_row_in_the_objective(kind):
     x, y, index = torch.randn(4, 2).double(), torch.randn(4, 1).double(), torch.tensor([0, 0, 0, 1, 2, 3, 3])
     kernel = BaKerKernel(2, num_pairs=3, posterior="prior").double()
     rows = rows_of(x, y, index.bincount().double())
-    loss = kind(rows, kernel, ZeroMean()).double().loss(rows, 4, 7)
+    loss = kind(rows, kernel, ZeroMean()).double().objective(rows, 4) * -4 / 7
     covariance = kernel(x[index]).to_dense().detach() + 0.1 * torch.eye(7)
     assert loss.item() == pytest.approx(-stats.multivariate_normal(cov=covariance).logpdf(y[index, 0]) / 7, rel=1e-5)
 
@@ -139,19 +146,46 @@ def test_the_kl_weight_falls_only_where_held_out_rows_gain():
 def test_the_correction_finds_a_known_miscalibration():
     n = 2000
     logits = 2 * torch.randn(n, 3).double()
-    held = rows_of(logits, torch.distributions.Categorical(logits=logits).sample())
-    correction = judge(Moments(3 * logits[None], 0 * logits[None]), held, is_probit=False).correction
-    assert correction.sharpness == pytest.approx(1 / 3, rel=0.15)
+    held = rows_of(logits, torch.distributions.Categorical(logits=logits).sample(), num_classes=3)
+    softmax = SoftmaxLikelihood(num_classes=3, mixing_weights=False)
+    correction = calibrate_classes(validate(Moments(3 * logits[None], 0 * logits[None]), held, softmax))
+    assert correction.inverse_temperature == pytest.approx(1 / 3, rel=0.15)
     variance = torch.rand(1, n, 1).double() ** 4
-    held = rows_of(logits, (4 * variance[0] + 0.09).sqrt() * torch.randn(n, 1))
-    correction = judge(Moments(0 * variance, variance), held, is_probit=False).correction
+    held, latent = rows_of(logits, (4 * variance[0] + 0.09).sqrt() * torch.randn(n, 1)), Moments(0 * variance, variance)
+    correction = calibrate_regression(validate(latent, held, None), latent, held._replace(y=held.y / 2), n)
     assert (correction.spread.item(), correction.noise.item()) == pytest.approx((2, 0.09), rel=0.25)
+
+
+def calibrated_noise(num_validation_rows, training_error=0.0):
+    """For a model without variance, whose errors on validation rows are all 0.1."""
+
+    def errors(n, size):
+        zeros = torch.zeros(1, n, 1).double()
+        return Moments(zeros, zeros), rows_of(zeros[0], zeros[0] + size)
+
+    validation = validate(*errors(num_validation_rows, 0.1), None) if num_validation_rows else None
+    return calibrate_regression(validation, *errors(50, training_error), 50).noise.item()
+
+
+def test_fewer_validation_rows_give_a_larger_noise():
+    """Under a log-uniform prior a variance has an inverse-gamma posterior, of mean n / (n - 2) times the error's."""
+    assert [calibrated_noise(n) for n in (8, 30, 500)] == pytest.approx(
+        [0.01 * (1 + FITTED_TO_VALIDATION / n) * n / (n - 2) for n in (8, 30, 500)], rel=0.01
+    )
+    assert calibrated_noise(0) > calibrated_noise(3) > calibrated_noise(8)
+
+
+@pytest.mark.parametrize("num_validation_rows", [0, 8, 500])
+def test_the_noise_is_never_below_the_training_errors(num_validation_rows):
+    assert calibrated_noise(num_validation_rows, training_error=0.5) >= 0.25
 
 
 @given(st.integers(25, 200), st.integers(2, 30))
 def test_held_out_rows_share_no_input_and_take_no_class_away(num_groups, num_classes):
     group = torch.cat([torch.arange(num_groups), torch.randint(num_groups, (20,))])
-    rows = rows_of(group.double()[:, None], torch.randint(num_classes, group.shape), group=group)
+    rows = rows_of(
+        group.double()[:, None], torch.randint(num_classes, group.shape), group=group, num_classes=num_classes
+    )
     kept, held = rows.hold_out()
     assert set(kept.y.tolist()) == set(rows.y.tolist())
     if held is not None:
@@ -220,7 +254,7 @@ def test_ctrl_c_after_the_last_step_loses_nothing(monkeypatch):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(BaKerGPRegressor, "_remember", interrupt)
+    monkeypatch.setattr(BaKerGPRegressor, "_keep_summary", interrupt)
     with pytest.warns(BaKerWarning, match="at its very end"):
         assert BaKerGPRegressor(max_steps=10, kl_weight=1.0, random_state=0).fit(*sine()).score(*sine(seed=1)) > 0.7
 

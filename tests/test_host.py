@@ -1,4 +1,4 @@
-"""Only ``_host.py`` uses private names of torch, GPyTorch and linear_operator, and the hooks it lists still exist."""
+"""Only ``host.py`` uses private names of torch, GPyTorch and linear_operator, and the hooks it lists still exist."""
 
 import ast
 import functools
@@ -15,13 +15,13 @@ import torch
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 
 import gpytorch_baker
-from gpytorch_baker._host import HOOKS, for_any_gpytorch
+from gpytorch_baker._utils.host import HOOKS, for_any_gpytorch
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.nn import BaKerLinear, BatchNormExtractor
 
 HOSTS = ("torch", "gpytorch", "linear_operator")
 PACKAGE = Path(gpytorch_baker.__file__).parent
-FILES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "_host.py"})
+FILES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "_utils/host.py"})
 NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 
 

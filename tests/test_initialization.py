@@ -11,8 +11,8 @@ from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from torch.testing import assert_close
 
 from gpytorch_baker import initialize_from_data, predict
-from gpytorch_baker._structure import find_lines, regression_pair
 from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker.linalg.periodogram import find_lines, regression_pair
 
 from .helpers import SVGP, Exact, fit, our_warnings, toy, train, unchanged
 
@@ -127,7 +127,9 @@ def test_bad_input_and_failures_change_nothing():
     ]:
         with unchanged(model), pytest.raises(error, match=message):
             initialize_from_data(model, *arguments)
-    failure = mock.patch("gpytorch_baker.initialization.reset_variational_distribution", side_effect=KeyboardInterrupt)
+    failure = mock.patch(
+        "gpytorch_baker.initialization.initialize.reset_variational_distribution", side_effect=KeyboardInterrupt
+    )
     with unchanged(model), failure, pytest.raises(KeyboardInterrupt):
         initialize_from_data(model, x, y)
 

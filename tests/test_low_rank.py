@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from gpytorch_baker import freeze, initialize_from_data, predict
 from gpytorch_baker.kernels import BaKerKernel
-from gpytorch_baker.operators import FeatureOperator
+from gpytorch_baker.linalg.operators import FeatureOperator
 
 from .helpers import SVGP, Exact, assert_mean_near, dense_posterior, perturb, single_draws, toy, train
 

@@ -3,7 +3,7 @@
 Importing it also lets BoTorch's ``draw_matheron_paths`` take these models, and any GP with this package's kernels.
 """
 
-from .._checks import check_extra
+from .._utils.checks import check_extra
 
 check_extra("botorch", "botorch")
 

@@ -8,16 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultivariateNormal
-from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
-from linear_operator.utils.cholesky import psd_safe_cholesky
+from linear_operator import LinearOperator, to_dense
+from linear_operator.operators import DenseLinearOperator
 from torch import Tensor, nn
 
-from .._host import replicate
-from ..bridge import bridges
-from ..draws import random_modules
-from ..nn import BatchNormExtractor
+from ..bridge import Bridge, bridges
+from ..draws import DrawSet, held_copy, random_modules
+from ..kernels.bridged_kernel import BridgedKernel
+from ..likelihoods.gaussian import noise_covariance
+from ..linalg.dense import Conditional, join
 
 MAX_EAGER_SIZE = 256  # the covariance of more points than this is computed only if it is read
 
@@ -25,53 +24,79 @@ MAX_EAGER_SIZE = 256  # the covariance of more points than this is computed only
 class Prior:
     """A private copy of a model in eval mode, under K draws. Later changes to the model do not reach it.
 
+    BaKer kernels and batch-norm statistics take all draws at once. A part with any other random module runs on a copy
+    for each draw.
+
     :param batch_shape: ``K x batch_shape x (m)``
     """
 
     def __init__(self, model: nn.Module, batch_shape: torch.Size) -> None:
-        self.model: Any = replicate(model).requires_grad_(False)
+        self.model: Any = held_copy(model)
         self.batch_shape = batch_shape
-        for module in random_modules(self.model):
-            module.hold()
-            if isinstance(module, BatchNormExtractor):
-                module.accelerate()
-        for bridge in bridges(self.model):
-            if bridge.is_random:
-                bridge.noise = bridge.draw_set(batch_shape[0])
+        draws, batched = DrawSet(self.model, batch_shape[0]), kernel_bridges(self.model.covar_module)
+        self.in_turn = {
+            name
+            for name in ("mean_module", "covar_module")
+            if set(random_modules(getattr(self.model, name))) - set(batched)
+        }
+        if hasattr(self.model, "extractor") and not self.model.extractor.has_first_draws:
+            self.in_turn.add("extractor")
+        self.copies = list(draws.copies()) if self.in_turn else []
+        for module, noise in zip(draws.modules, draws.draws, strict=True):
+            if module in batched:
+                module.set_draw(noise)
+
+    def _run(self, name: str, *rows: Tensor, **options: Any) -> Tensor:
+        """The model's part ``name`` on ``rows``, under each draw."""
+        if name not in self.in_turn:
+            return to_dense(getattr(self.model, name)(*rows, **options))
+        batch_shape = torch.broadcast_shapes(self.batch_shape, *(part.shape[:-2] for part in rows))
+        dim = len(batch_shape) - len(self.batch_shape)
+        each = zip(self.copies, *(expand(part, batch_shape).unbind(dim) for part in rows), strict=True)
+        return torch.stack([to_dense(getattr(model, name)(*own, **options)) for model, *own in each], dim)
 
     def embed(self, x: Tensor) -> Tensor:
         """What the mean and the kernel see of the transformed inputs ``x``, under each draw."""
         if not hasattr(self.model, "extractor"):
             return expand(x, self.batch_shape)
+        if "extractor" in self.in_turn:
+            return self._run("extractor", x)
         num_draws, dim = self.batch_shape[0], -len(self.batch_shape) - 2
         features = self.model.extractor.first_draws(expand(x, (1,) * len(self.batch_shape)), num_draws)
         # The inputs have a dimension for the draws too, usually of size 1: draw k takes the k-th.
         return expand(features, self.batch_shape).diagonal(dim1=0, dim2=dim).movedim(-1, dim)
 
     def mean(self, z: Tensor) -> Tensor:
-        return self.model.mean_module(z)
+        return self._run("mean_module", z)
 
-    def covariance(self, z: Tensor, other: Tensor | None = None) -> Tensor:
-        return self.model.covar_module(z, other).to_dense().double()
+    def covariance(self, *points: Tensor) -> Tensor:
+        return self._run("covar_module", *points).double()
+
+    def variance(self, z: Tensor) -> Tensor:
+        return self._run("covar_module", z, diag=True)
 
     def noise(self, x: Tensor, known: Tensor | None = None) -> Tensor:
         """The noise variance at the rows of ``x``: ``known`` and what is learned on top, or else the likelihood's."""
         if known is not None:
             return known + getattr(self.model.likelihood, "second_noise", 0.0)
-        zeros = x.new_zeros(x.shape[:-1])
-        observed = self.model.likelihood(MultivariateNormal(zeros, DiagLinearOperator(zeros)), x)
-        return observed.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2)
+        return noise_covariance(self.model.likelihood, x.new_zeros(x.shape[:-1]), [x]).diagonal(dim1=-1, dim2=-2)
 
 
-class Conditional:
-    r"""A :class:`Prior` given the targets ``y`` at ``x``, through :math:`L L^T = K + \text{diag(noise)}` in float64."""
+def kernel_bridges(kernel: nn.Module) -> list[Bridge]:
+    """The bridges of the BaKer kernels in ``kernel``. Their draws broadcast as a batch dimension of the inputs does."""
+    return bridges(*(part for part in kernel.modules() if isinstance(part, BridgedKernel)))
+
+
+class Mixture:
+    r"""A :class:`Prior` given the targets ``y`` at ``x``, as a batch of dense posteriors."""
 
     def __init__(self, prior: Prior, x: Tensor, y: Tensor, noise: Tensor) -> None:
         self.prior, self.noise = prior, noise
         self.points = expand(prior.embed(x), noise.shape[:-1])
-        self.factor = psd_safe_cholesky(prior.covariance(self.points) + noise.diag_embed())
         self.residual = y - prior.mean(self.points)
-        self.white = self.whiten(self.residual.unsqueeze(-2))
+        self.dense = Conditional.given(prior.covariance(self.points) + noise.diag_embed(), self.residual)._replace(
+            observed=None
+        )
 
     def whiten(self, rows: Tensor) -> Tensor:
         """:math:`L^{-1}` times each row of ``... x q x n``."""
@@ -83,19 +108,19 @@ class Conditional:
 
     def moments(self, x: Tensor, source: int, destination: int) -> tuple[Tensor, LinearOperator]:
         """The mean and the covariance at ``x``, with one batch dimension moved. Both indices count from the last."""
-        z = expand(self.prior.embed(x), self.white.shape[:-2])
-        half = self.project(z)
-        mean = self.prior.mean(z) + (half * self.white).sum(-1).to(z)
-        covariance = DeferredCovariance(z, half, prior=self.prior, move=(source, destination))
+        z = expand(self.prior.embed(x), self.dense.white.shape[:-2])
+        whitened = self.project(z)
+        mean = self.prior.mean(z) + self.dense.mean_shift(whitened.mT).to(z)
+        covariance = DeferredCovariance(z, whitened, prior=self.prior, move=(source, destination))
         mean = mean.movedim(source - 1, destination - 1)
         return mean, covariance if z.size(-2) > MAX_EAGER_SIZE else covariance.dense()
 
     def _solve(self, rows: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self.factor.mT, rows.double(), upper=True, left=False)
+        return self.dense.whiten(rows.mT).mT
 
     def _row_by_row(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """Apply ``function`` with leading batch dimensions folded into the rows, or each would copy the factor."""
-        leading = rows.shape[: max(rows.dim() - self.factor.dim(), 0)]
+        leading = rows.shape[: max(rows.dim() - self.dense.factor.dim(), 0)]
         folded = rows.reshape(leading.numel(), *rows.shape[len(leading) :]).movedim(0, -3).flatten(-3, -2)
         result = function(folded).unflatten(-2, (leading.numel(), rows.size(-2))).movedim(-3, 0)
         return result.reshape(*leading, *result.shape[1:])
@@ -107,9 +132,9 @@ class DeferredCovariance(LinearOperator):
     GPyTorch's own lazy kernel matrix would not do, as indexing its batch would not reach the draws.
     """
 
-    def __init__(self, z: Tensor, half: Tensor, *, prior: Prior, move: tuple[int, int]) -> None:
-        super().__init__(z, half, prior=prior, move=move)
-        self.z, self.projected, self.prior, self.move = z, half, prior, move
+    def __init__(self, z: Tensor, whitened: Tensor, *, prior: Prior, move: tuple[int, int]) -> None:
+        super().__init__(z, whitened, prior=prior, move=move)
+        self.z, self.projected, self.prior, self.move = z, whitened, prior, move
 
     def _moved(self, matrices: Tensor) -> Tensor:
         return matrices.movedim(self.move[0] - 2, self.move[1] - 2)
@@ -121,7 +146,7 @@ class DeferredCovariance(LinearOperator):
         return DenseLinearOperator(self.to_dense())
 
     def _diagonal(self) -> Tensor:
-        variance = self.prior.model.covar_module(self.z, diag=True) - self.projected.square().sum(-1)
+        variance = self.prior.variance(self.z) - self.projected.square().sum(-1)
         return self._moved(variance.unsqueeze(-1)).squeeze(-1).to(self.z)
 
     def _size(self) -> torch.Size:
@@ -154,11 +179,6 @@ def expand(rows: Tensor, batch_shape: tuple[int, ...]) -> Tensor:
     return rows.expand(*torch.broadcast_shapes(rows.shape[:-2], batch_shape), -1, -1)
 
 
-def join_rows(first: Tensor, second: Tensor) -> Tensor:
-    """Concatenate two of ``... x n x d``, broadcasting their batches."""
-    return torch.cat([expand(first, second.shape[:-2]), expand(second, first.shape[:-2])], -2)
-
-
 def join_values(first: Tensor, second: Tensor) -> Tensor:
-    """The same for two of ``... x n``."""
-    return join_rows(first.unsqueeze(-1), second.unsqueeze(-1)).squeeze(-1)
+    """Concatenate two of ``... x n``, broadcasting their batches."""
+    return join([first.unsqueeze(-1), second.unsqueeze(-1)]).squeeze(-1)

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Adam
 from torch.optim.lr_scheduler import LambdaLR
 
-from .._checks import check_count
+from .._utils.checks import check_count
+from ..draws import clock, random_modules
 from ..nn import BatchNormExtractor
 
 
@@ -66,11 +67,16 @@ def _adam(mll: MarginalLogLikelihood, lr: float, network_lr: float, parameters: 
         for parameter in bare:
             parameter.exp_()
 
+    def end_all_draws(*_: Any) -> None:
+        for module in random_modules(mll):  # those too that do not mark their own use
+            clock.watch(module, None)
+
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p not in weights]},
         {"params": [p for p in parameters if p in weights], "lr": network_lr},
     ]
     optimizer = Adam(groups, lr=lr, betas=(0.9, 0.99), foreach=True)
     optimizer.register_step_pre_hook(to_logarithms)
+    optimizer.register_step_pre_hook(end_all_draws)
     optimizer.register_step_post_hook(from_logarithms)
     return optimizer

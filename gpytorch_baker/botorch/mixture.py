@@ -17,16 +17,17 @@ from gpytorch.mlls import MarginalLogLikelihood
 from linear_operator.operators import BlockDiagLinearOperator, DiagLinearOperator
 from torch import Tensor
 
-from .._checks import check_columns, check_tensor
-from .._host import replicate
-from .algebra import Conditional, Prior, expand, join_rows, join_values
+from .._utils.checks import check_columns, check_tensor
+from .._utils.host import replicate
+from ..linalg.dense import join
+from .algebra import Mixture, Prior, expand, join_values
 from .fit import fit_over_draws
 
 
 class _Cache:
     """Holds the factorizations, and leaves them out of a copy or a pickle of the model."""
 
-    def __init__(self, conditional: Conditional | None = None) -> None:
+    def __init__(self, conditional: Mixture | None = None) -> None:
         self.conditional = conditional
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -133,13 +134,13 @@ class MixtureGP(SingleTaskGP):
             "condition_on_observations; in a ModelListGP, call that of each member."
         )
 
-    def conditional(self) -> Conditional:
+    def conditional(self) -> Mixture:
         """Put the model in eval mode, and return its draws with their factorizations."""
         self.eval()
         if self._cache.conditional is None:
             with torch.inference_mode(False):
                 prior, x = Prior(self, torch.Size([self.num_draws, *self._aug_batch_shape])), self.train_inputs[0]
-                conditional = Conditional(prior, x, self.train_targets, prior.noise(x))
+                conditional = Mixture(prior, x, self.train_targets, prior.noise(x))
             self._cache = _Cache(conditional)
             return conditional
         return self._cache.conditional
@@ -180,17 +181,17 @@ class MixtureGP(SingleTaskGP):
         if known is not None:
             known = known.expand(*known.shape[:-1], y.size(-1))
         noise = join_values(old.noise, old.prior.noise(x, known))
-        inputs, targets = join_rows(self.train_inputs[0], x), join_values(self.train_targets, y)
+        inputs, targets = join([self.train_inputs[0], x]), join_values(self.train_targets, y)
         targets = targets.expand(torch.broadcast_shapes(targets.shape, inputs.shape[:-1], noise.shape))
 
         model = replicate(self)
         model.set_train_data(inputs, targets, strict=False)
-        model._append(self._as_inputs(X), known if is_fixed else None, Conditional(old.prior, inputs, targets, noise))
+        model._append(self._as_inputs(X), known if is_fixed else None, Mixture(old.prior, inputs, targets, noise))
         return model
 
-    def _append(self, untransformed: Tensor, known: Tensor | None, conditional: Conditional) -> None:
+    def _append(self, untransformed: Tensor, known: Tensor | None, conditional: Mixture) -> None:
         if hasattr(self, "input_transform"):
-            self._original_train_inputs: Tensor = join_rows(self._original_train_inputs, untransformed).detach()
+            self._original_train_inputs: Tensor = join([self._original_train_inputs, untransformed]).detach()
         if known is not None:
             self.likelihood.noise_covar.noise = join_values(self.likelihood.noise_covar.noise, known).detach()
         self._cache = _Cache(conditional)

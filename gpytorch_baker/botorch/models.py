@@ -14,14 +14,14 @@ from gpytorch.means import Mean
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
-from .._checks import check_count
-from ..bridge import bridges
-from ..draws import random_modules
+from .._utils.checks import check_count
+from ..draws import count_draws, random_modules, stored_draws
 from ..initialization import initialize_from_data
 from ..kernels import WarpedBaKerKernel
 from ..kernels.bridged_kernel import BridgedKernel
 from ..models.dklbn import check_extractor
 from ..nn import BatchNormExtractor, collect_statistics
+from .algebra import kernel_bridges
 from .mixture import MixtureGP
 
 NUM_DRAWS = 16
@@ -41,7 +41,7 @@ class BaKerGP(MixtureGP):
         BoTorch's lengthscale prior, and a Normal prior that holds the warp near the identity. Your own needs the
         ``batch_shape`` of the data, followed by the number of outputs if there are several. Unless
         :func:`~gpytorch_baker.initialize_from_data` has seen it, it is started from the transformed data.
-    :param num_draws: :math:`K`.
+    :param num_draws: :math:`K`, unless a random module in the model stores fewer draws.
 
     >>> X = torch.rand(10, 2, dtype=torch.float64)
     >>> posterior = BaKerGP(X, X.sum(-1, keepdim=True)).posterior(X[:3])
@@ -65,7 +65,7 @@ class BaKerGP(MixtureGP):
         super().__init__(
             train_X, train_Y, train_Yvar, likelihood, covar_module, mean_module, outcome_transform, input_transform
         )
-        self.num_draws = check_count("num_draws", num_draws)
+        self.num_draws = min(check_count("num_draws", num_draws), stored_draws(self) or num_draws)
         with torch.no_grad():
             x = self.transform_inputs(self.train_inputs[0])
         if covar_module is None:
@@ -124,10 +124,10 @@ class DKLBNGP(MixtureGP):
         if extractor.input_shape is None:
             extractor.input_shape = x.shape[1:]
         self.extractor = extractor.to(x)
-        self.num_draws = extractor.num_draws
+        self.num_draws = count_draws(self, None)
         if covar_module is None:
             self.covar_module = _matern(extractor.num_features, self._aug_batch_shape).to(x)
-        _check_draws(self, self._aug_batch_shape, extractor)
+        _check_draws(self, self._aug_batch_shape)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         features = self.extractor(self.transform_inputs(x) if self.training else x)
@@ -179,15 +179,15 @@ def _start(kernel: Kernel, x: Tensor, y: Tensor) -> None:
         initialize_from_data(kernel, x, y.unsqueeze(-1))
 
 
-def _check_draws(model: nn.Module, batch_shape: torch.Size, extractor: nn.Module | None = None) -> None:
-    """Require that every random module is one that the mixture can hold under K draws."""
-    ours = bridges(*(part for part in model.get_submodule("covar_module").modules() if isinstance(part, BridgedKernel)))
-    if any(module not in ours and module is not extractor for module in random_modules(model)):
+def _check_draws(model: Any, batch_shape: torch.Size) -> None:
+    """Require that every random module is one that the mixture runs."""
+    parts = nn.ModuleList([model.mean_module, model.covar_module, getattr(model, "extractor", None)])  # type: ignore[list-item]
+    if set(random_modules(model)) - set(random_modules(parts)):
         raise ValueError(
-            f"{type(model).__name__} averages over the draws of BaKer kernels in covar_module, but the model has other "
-            "random modules. Take BaKer layers out, and give a BatchNormExtractor to DKLBNGP as extractor=."
+            f"{type(model).__name__} averages over the draws in its mean, kernel and extractor, but the model has "
+            "other random modules. Move them there."
         )
-    for bridge in ours:
+    for bridge in kernel_bridges(model.covar_module):
         if bridge.batch_shape != batch_shape:
             raise ValueError(
                 f"Each output and each data set needs frequencies of its own, but the kernel has batch_shape "

@@ -101,6 +101,8 @@ class MixturePaths(SamplePath):
         super().__init__()
         self.conditional = conditional = model.conditional()
         self.model, self.points = conditional.prior.model, conditional.points
+        if "covar_module" in conditional.prior.in_turn:
+            raise UnsupportedError("Paths know the draws of BaKer kernels only. Sample the model's posterior instead.")
         self.features = gen_kernel_features(self.model.covar_module, self.points.size(-1), NUM_FEATURES)
         residual = conditional.residual.expand(*sample_shape, *conditional.residual.shape)
         self.weights = torch.randn_like(residual.new_empty(*residual.shape[:-1], self.features.num_outputs))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from .._host import set_batch_shape, validate_sample
+from .._utils.host import set_batch_shape, validate_sample
 from ._numerics import TINY, Table, inside_unit_interval, normal_cdf, normal_rule
 
 _Self = TypeVar("_Self", bound="Copula")

@@ -2,8 +2,8 @@
 
 Columns and targets may have any scale. Each estimator takes these keyword arguments beside its own:
 
-:kl_weight: The factor on the KL term. ``"auto"`` lowers it while held-out training rows gain. Below 1, the posterior
-    is tempered.
+:kl_weight: The factor on the KL of the BaKer frequencies, as for a kernel. ``"auto"`` lowers it while that improves
+    the loss on validation rows. Below 1, the posterior is tempered.
 :learning_rate, batch_size: None leaves them to the model.
 :max_steps: The most steps for each KL weight, and for the last stage. Training stops earlier once it has converged.
 :num_draws: How many draws a prediction averages.

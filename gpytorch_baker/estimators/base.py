@@ -13,20 +13,16 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .. import settings
-from .._checks import check_count, check_kl_weight, check_positive, warn
-from .._data import full_precision, seeded
-from .._ledger import Ledger
-from ..draws import new_seed
+from .._utils.checks import check_count, check_kl_weight, check_positive, warn
+from .._utils.precision import full_precision
+from .._utils.seeds import generator_for, new_seed, seeded
+from ..bridge.kl_term import KLMarker
 from ..prediction import Prediction
-from .calibration import Correction
-from .learner import MIN_NOISE, Learner
+from .learner import Learner
 from .predictor import Predictor
-from .rows import Rows, Units, has_outliers, likelihood_powers, merge
+from .rows import Rows, training_rows
 from .training import Training
-
-MAX_CHECKED_ROWS = 512
-SMOOTHING = 0.3
-FITTED_ROWS = 50  # a guess at how many rows' worth of noise a network has absorbed when it stops
+from .units import Units
 
 
 class Estimator(BaseEstimator):
@@ -47,7 +43,7 @@ class Estimator(BaseEstimator):
         raise NotImplementedError
 
     def _encode(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> tuple[Any, ...]:
-        """The arguments of :func:`merge`."""
+        """The checked inputs, targets, weights and known noise, and the number of classes (0 for regression)."""
         raise NotImplementedError
 
     def _array_options(self) -> dict[str, Any]:
@@ -65,7 +61,7 @@ class Estimator(BaseEstimator):
         before = dict(vars(self))
         try:
             seed = _seed_of(self.random_state)
-            data = merge(*self._encode(as_numpy(X), as_numpy(y), sample_weight, noise))
+            data = self._encode(as_numpy(X), as_numpy(y), sample_weight, noise)
             torch.empty((), device=self.device)  # a generator is only seeded once its device is in use
             with (
                 seeded(seed),
@@ -80,24 +76,16 @@ class Estimator(BaseEstimator):
             raise
         return self
 
-    def _train(self, x: Any, y: Any, weight: Any, group: Any, noise: Any) -> None:
-        is_regression = y.ndim == 2
-        weight = likelihood_powers(weight, group, is_regression)
+    def _train(
+        self, x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, num_classes: int
+    ) -> None:
         self._input_shape = x.shape[1:]
-        inputs = Units.of_inputs(x.astype(np.float64), weight) if self._is_table(x) else None
-        targets = Units.of_targets(y, weight, noise) if is_regression else None
-        if is_regression and noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
-            warn("A few extreme targets will dominate the fit. Drop them, give their noise=, or take a logarithm of y.")
-        if targets is not None:
-            y, noise = targets.standardize(y), noise if noise is None else (noise / targets.scale**2).clip(MIN_NOISE)
-        x = self._as_model_input(x) if inputs is None else inputs.standardize(x)
-        parts = (x, y, weight, group, np.arange(len(y)), noise)
-        rows = Rows(*(part if part is None else torch.from_numpy(part) for part in parts))  # type: ignore[arg-type]
+        as_model_input = None if self._is_table(x) else self._as_model_input
+        rows, inputs, targets = training_rows(x, y, weight, noise, num_classes, as_model_input)
         rows = rows.to(torch.device("cpu"), self._dtype)
-
         learner = self._configured(self._learner(rows))
         is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
-        kl_weights = learner.kl_weights() if is_auto else [check_kl_weight(self.kl_weight)]
+        kl_weights = learner.kl_weights(rows.size) if is_auto else [check_kl_weight(self.kl_weight)]
         training = Training(learner, rows, kl_weights, bool(self.verbose))
         training.run()
         try:
@@ -111,23 +99,18 @@ class Estimator(BaseEstimator):
         self.model_, self.route_ = learner.model, learner.route
         self.kl_weight_, self.kl_weight_scores_ = training.best.kl_weight, training.kl_scores
         self.n_iter_, self.loss_curve_ = training.steps, training.losses
-        self._predictor = Predictor(
-            learner.model,
-            learner.likelihood.cpu() if targets is None else None,
-            learner.num_draws,
-            new_seed(),
-            learner.route == "dense",
-            inputs,
-            targets,
-        )
-        self._calibrate(learner, rows, training.correction)
-        self._remember(learner, rows)
+        likelihood = learner.likelihood.cpu() if rows.num_classes else None
+        self._predictor = Predictor(learner.model, likelihood, learner.num_draws, new_seed(), inputs, targets)
+        if not rows.num_classes:
+            self._predictor.noise = (
+                (learner.noise.detach() if rows.noise is None else rows.noise.mean(0)).double().cpu()
+            )
+        if training.needs_calibration:
+            self._predictor.calibrate(training.best.validation, rows)
+        self._keep_summary(learner, rows)
 
-    def _remember(self, learner: Learner, rows: Rows) -> None:
+    def _keep_summary(self, learner: Learner, rows: Rows) -> None:
         """Keep whatever else is needed of the training rows."""
-
-    def _calibrate(self, learner: Learner, rows: Rows, correction: Correction | None) -> None:
-        raise NotImplementedError
 
     def _configured(self, learner: Learner) -> Learner:
         for name, minimum in (("batch_size", 2), ("max_steps", 1), ("num_draws", 1)):
@@ -135,7 +118,7 @@ class Estimator(BaseEstimator):
                 setattr(learner, name, check_count(name, getattr(self, name), minimum))
         if self.learning_rate is not None:
             learner.learning_rate = check_positive("learning_rate", self.learning_rate, "None")
-        if not all(isinstance(term, Ledger) for term in learner.added_loss_terms()):
+        if not all(isinstance(term, KLMarker) for term in learner.added_loss_terms()):
             raise ValueError("A kernel that adds a term to the loss is not supported. Pass its base kernel.")
         return learner.to(torch.device(self.device))
 
@@ -180,7 +163,7 @@ class Regressor(RegressorMixin, Estimator):
         )
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
         self.n_outputs_ = y.shape[1]
-        return x, y, _weights(sample_weight, len(x)), self._known(noise, len(x))
+        return x, y, _weights(sample_weight, len(x)), self._known(noise, len(x)), 0
 
     def _known(self, noise: Any, num_rows: int) -> np.ndarray | None:
         if noise is None:
@@ -192,22 +175,11 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError("noise is a variance, so it must be finite and not negative. Square a standard deviation.")
         return np.broadcast_to(noise[:, None] if noise.ndim == 1 else noise, shape).copy()
 
-    def _calibrate(self, learner: Learner, rows: Rows, correction: Correction | None) -> None:
-        predictor = self._predictor
-        if rows.noise is not None:
-            predictor.noise, predictor.correction = rows.noise.double().mean(0), correction or Correction()
-        elif correction is not None:
-            predictor.noise, predictor.correction = torch.as_tensor(correction.noise), correction._replace(noise=0.0)
-        else:  # a network that nothing could check is given the doubt of a few rows that it cannot explain
-            doubt = min(0.5, 5 / rows.weight.sum().item()) if learner.overfits else 0
-            predictor.noise = learner.noise.detach().double().cpu().clamp_min(doubt)
-        predictor.smoothing = SMOOTHING if learner.overfits else 0.0
-        is_uneven = rows.weight.max() > 5 * rows.weight.median()
-        if rows.noise is None and (learner.overfits or is_uneven):  # few rows, then, have set the noise
-            predictor.widen(rows.take(torch.randperm(rows.size)[:MAX_CHECKED_ROWS]), 1 + FITTED_ROWS / rows.size)
-        assert predictor.targets is not None
-        self.y_center_, self.y_scale_ = (part.squeeze()[()] for part in predictor.targets[:2])  # type: ignore[union-attr]
-        self.noise_ = predictor.noise.numpy().squeeze()[()] * self.y_scale_**2
+    def _finish(self, training: Training, inputs: Units | None, targets: Units | None) -> None:
+        super()._finish(training, inputs, targets)
+        assert targets is not None and self._predictor.noise is not None
+        self.y_center_, self.y_scale_ = targets.center.squeeze()[()], targets.scale.squeeze()[()]
+        self.noise_ = self._predictor.noise.numpy().squeeze()[()] * self.y_scale_**2
 
     def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`, in the units of ``y``.
@@ -237,11 +209,12 @@ class Regressor(RegressorMixin, Estimator):
 
         :param observed: If False, leave the noise out, which gives smooth functions.
         """
-        x = self._inputs(X)
-        with seeded(_seed_of(random_state)):
-            samples = self._predictor.sample(
-                x, check_count("n_samples", n_samples), observed, self._known(noise, len(x))
-            )
+        x, count, generator = (
+            self._inputs(X),
+            check_count("n_samples", n_samples),
+            generator_for(_seed_of(random_state)),
+        )
+        samples = self._predictor.sample(x, count, observed, self._known(noise, len(x)), generator)
         return samples.squeeze(-1).movedim(0, -1).numpy()
 
     def __sklearn_tags__(self) -> Any:
@@ -278,10 +251,7 @@ class Classifier(ClassifierMixin, Estimator):
                 f"A classifier needs at least two classes, but the rows with a positive weight have only one class: "
                 f"{self.classes_[self._seen].tolist()[0]!r}."
             )
-        return x, np.searchsorted(self._seen, labels), weight, None
-
-    def _calibrate(self, learner: Learner, rows: Rows, correction: Correction | None) -> None:
-        self._predictor.correction = correction or Correction()
+        return x, np.searchsorted(self._seen, labels), weight, None, len(self._seen)
 
     def predict_distribution(self, X: Any) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`. It numbers the classes that had any weight in training."""

@@ -1,89 +1,138 @@
-"""How sure a model may be, judged on rows that it was not trained on."""
+"""How sure a model may be, when it is no Bayesian posterior and so cannot say itself.
+
+There is one principle. A correction has a prior that is centred on no change, and the one that is used is its posterior
+mean, given what is known of the model's errors:
+
+- errors on validation rows make the likelihood;
+- errors on training rows are a lower bound, so they only rule out variances that are too small for them.
+
+Squared errors on n rows to which p quantities were fitted count 1 + p / n times, in the manner of Akaike's final
+prediction error. So the fewer the rows, the wider the intervals.
+"""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from ..prediction import Prediction
-from ..prediction.posteriors import Moments
-from .learner import MIN_NOISE
-from .rows import Rows
+from ..likelihoods.classes import label_log_probs
+from ..linalg.moments import Moments
+from .likelihoods import observations_of
+from .rows import MIN_NOISE, Rows
 
-PRIOR_SPREAD = 0.5  # of a correction's logarithm: without it, a few rows that are all right would ask for certainty
-NUM_CHOICES = 4  # that the held-out rows make: the KL weight, the step, the spread and the noise
+PRIOR_STDDEV = 0.5  # of the logarithm of a factor
+FITTED_TO_VALIDATION = 4  # the KL weight, the step, the spread and the noise
+FITTED_TO_TRAINING = 50  # a rough figure for the degrees of freedom of a network that has stopped early
 TOLERANCE = 0.003  # nats per row: less is no progress
+LOG_FACTORS = torch.linspace(-2.5, 1.5, 21, dtype=torch.float64, device="cpu")
+LOG_SPREADS = torch.linspace(-1, 1, 9, dtype=torch.float64, device="cpu").unsqueeze(-1)
+NOISES = torch.logspace(math.log10(MIN_NOISE), 0.3, 127, dtype=torch.float64, device="cpu")  # equally likely
 
 
 class Correction(NamedTuple):
-    """What held-out rows say should be changed in a model's predictions.
+    """A change to a model's latent moments.
 
-    :param sharpness: For classes, a factor on the latent means.
-    :param spread: For regression, a factor on each target's latent standard deviation.
-    :param noise: For regression, the variance of each target that is then left unexplained.
+    :param inverse_temperature: For classes, a factor on the means.
+    :param spread: For regression, a factor on each target's standard deviation.
+    :param noise: For regression, a variance that is added for each target.
+    :param smoothing: The share of the variance between the draws that is moved into each draw. The mixture keeps its
+        mean and its variance, and has no gaps where the draws are narrow and far apart.
     """
 
-    sharpness: float = 1.0
+    inverse_temperature: float = 1.0
     spread: Tensor | float = 1.0
     noise: Tensor | float = 0.0
+    smoothing: float = 0.0
+
+    def apply(self, latent: Moments) -> Moments:
+        centre = latent.mean.mean(0)
+        variance = latent.variance + self.smoothing * (latent.mean - centre).square().mean(0)
+        mean = centre + self.spread * (1 - self.smoothing) ** 0.5 * (latent.mean - centre)
+        return Moments(self.inverse_temperature * mean, self.spread**2 * variance + self.noise)
 
 
-class Verdict(NamedTuple):
-    """A model's weighted negative log likelihood on each held-out row, after the correction that suits them best."""
+class ValidationResult(NamedTuple):
+    """What the validation rows say of a model.
+
+    :param losses: The weighted negative log likelihood of each row, under the most probable correction.
+    :param log_posterior: Of the corrections, up to a constant: over ``LOG_FACTORS``, or ``T x LOG_SPREADS x NOISES``.
+    """
 
     losses: Tensor
-    correction: Correction
+    log_posterior: Tensor
 
     @property
     def loss(self) -> float:
         return self.losses.mean().item()
 
-    def beats(self, other: "Verdict") -> bool:
+    def beats(self, other: "ValidationResult") -> bool:
         """Whether the gain is more than its standard error, and large enough to matter."""
         gains = other.losses - self.losses
         return len(gains) > 1 and bool(gains.mean() > TOLERANCE + gains.std() / len(gains) ** 0.5)
 
 
-def moments_of(prediction: Prediction, is_batched: bool) -> Moments:
-    """The latent moments under each draw, ``K x n x T``, in float64 on the CPU."""
-    parts = (part.double().cpu() for part in (prediction.draw_means, prediction.draw_variances))
-    return Moments(*(part.unsqueeze(-1) if part.dim() == 2 else part.mT if is_batched else part for part in parts))
+def validate(latent: Moments, rows: Rows, likelihood: Likelihood) -> ValidationResult:
+    """Score each correction on validation rows. A regression's mixture is taken as one Normal here.
+
+    :param latent: ``K x n x T``, in float64 on the CPU.
+    """
+    rows = rows.to(torch.device("cpu"), torch.float64)
+    weight = rows.weight / rows.weight.mean()
+    if rows.num_classes:
+        each = (Correction(factor).apply(latent) for factor in LOG_FACTORS.exp().tolist())
+        mixed = (observations_of(likelihood, moments).approximate_log_probs().logsumexp(0) for moments in each)
+        log_probs = torch.stack([label_log_probs(part, rows.y, "y") for part in mixed]) - math.log(len(latent.mean))
+        return _result(log_probs * weight, _log_prior(LOG_FACTORS), weight)
+    results = [
+        _result(-0.5 * (error / variance + (2 * math.pi * variance).log()) * weight, _log_prior(LOG_SPREADS), weight)
+        for error, variance in _errors(latent, rows, FITTED_TO_VALIDATION / rows.size)
+    ]
+    losses, log_posteriors = map(torch.stack, zip(*results, strict=True))
+    return ValidationResult(losses.sum(0), log_posteriors)
 
 
-def judge(latent: Moments, held: Rows, is_probit: bool) -> Verdict:
-    """Search a grid for the best correction. A regression's mixture is taken as one Normal here."""
-    held = held.to(torch.device("cpu"), torch.float64)
-    weight = held.weight / held.weight.mean()
-    logs = torch.linspace(*((-2.5, 1.5, 21) if held.num_classes else (-1, 1, 9)), dtype=torch.float64)
-    prior = 0.5 * (logs / PRIOR_SPREAD).square().unsqueeze(-1) / held.size
-    if held.num_classes:
-        losses = torch.stack([-_log_probs(latent, held.y, factor, is_probit) for factor in logs.exp()]) * weight + prior
-        best = losses.sum(-1).argmin()
-        return Verdict(losses[best], Correction(sharpness=logs[best].exp().item()))
+def calibrate_classes(validation: ValidationResult | None) -> Correction:
+    """The correction of a classifier. Its training rows, which it may get all right, rule nothing out."""
+    if validation is None:
+        return Correction()
+    return Correction(inverse_temperature=(validation.log_posterior.softmax(0) @ LOG_FACTORS).exp().item())
 
+
+def calibrate_regression(validation: ValidationResult | None, latent: Moments, rows: Rows, num_rows: int) -> Correction:
+    """The correction of a regressor with these moments at ``rows``, a sample of its ``num_rows`` training rows."""
+    spreads, noises, rows = [], [], rows.to(torch.device("cpu"), torch.float64)
+    for target, (error, variance) in enumerate(_errors(latent, rows, FITTED_TO_TRAINING / num_rows)):
+        log_posterior = _log_prior(LOG_SPREADS) if validation is None else validation.log_posterior[target]
+        excess = (error / variance).mean(-1)
+        is_possible = excess <= excess.min().clamp_min(1)
+        posterior = log_posterior.where(is_possible, -math.inf).flatten().softmax(0).view_as(is_possible)
+        spreads.append((posterior * (2 * LOG_SPREADS).exp()).sum().sqrt())
+        noises.append((posterior * NOISES).sum())
+    smoothing = (4 / (3 * len(latent.mean))) ** 0.4 if len(latent.mean) > 1 else 0.0  # Silverman's rule for K draws
+    return Correction(spread=torch.stack(spreads), noise=torch.stack(noises), smoothing=smoothing)
+
+
+def _log_prior(log_factors: Tensor) -> Tensor:
+    return -0.5 * (log_factors / PRIOR_STDDEV).square()
+
+
+def _errors(latent: Moments, rows: Rows, optimism: float) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each target, the ``n`` squared errors, and their ``spreads x noises x n`` corrected variances."""
     mean = latent.mean.mean(0)
     variance = (latent.variance + (latent.mean - mean).square()).mean(0)
-    known = torch.zeros_like(mean) if held.noise is None else held.noise
-    noises = MIN_NOISE * torch.logspace(0, 7, 141, dtype=torch.float64)
-    found = []
-    for error, own, given in zip((held.y - mean).mT, variance.mT, known.mT, strict=True):
-        total = (2 * logs).exp().unsqueeze(-1) * own + given + noises[:, None, None]  # noises x spreads x rows
-        losses = (0.5 * (error.square() / total + (2 * torch.pi * total).log()) * weight + prior).flatten(0, 1)
-        best = losses.sum(-1).argmin()
-        found.append((losses[best], logs[best % len(logs)].exp(), noises[best // len(logs)]))
-    losses, spread, noise = map(torch.stack, zip(*found, strict=True))
-    optimism = 1 + 2 * NUM_CHOICES / held.size  # as in Akaike's final prediction error
-    return Verdict(losses.sum(0), Correction(spread=spread * optimism**0.5, noise=noise * optimism))
+    known = torch.zeros_like(mean) if rows.noise is None else rows.noise
+    for error, own, given in zip((rows.y - mean).mT, variance.mT, known.mT, strict=True):
+        yield (
+            (1 + optimism) * error.square(),
+            (2 * LOG_SPREADS).exp().unsqueeze(-1) * own + given + NOISES.unsqueeze(-1),
+        )
 
 
-def _log_probs(latent: Moments, labels: Tensor, factor: Tensor, is_probit: bool) -> Tensor:
-    """A softmax is integrated by MacKay's approximation. As in Platt's scaling, four labels count as shuffled."""
-    mean, variance = factor * latent.mean, latent.variance
-    logits = mean / (1 + (1 if is_probit else torch.pi / 8) * variance).sqrt()
-    if is_probit:
-        logits = torch.special.log_ndtr(torch.cat([-logits, logits], -1) if mean.size(-1) == 1 else logits)
-    mixed = logits.log_softmax(-1).logsumexp(0) - math.log(len(logits))
-    targets = one_hot(labels, mixed.size(-1)).to(mixed)
-    return (mixed * targets.lerp(targets.mean(0), 4 / (len(labels) + 4))).sum(-1)
+def _result(log_probs: Tensor, log_prior: Tensor, weight: Tensor) -> ValidationResult:
+    """Uneven weights count as fewer rows: Kish's effective sample size."""
+    log_posterior = log_probs.sum(-1) / weight.square().mean() + log_prior
+    losses = -(log_probs + log_prior.unsqueeze(-1) / len(weight)).flatten(0, -2)
+    return ValidationResult(losses[log_posterior.argmax()], log_posterior)

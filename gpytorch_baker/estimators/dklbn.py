@@ -1,28 +1,29 @@
 """DKL-BN for tables and images."""
 
 import copy
+import warnings
 from typing import Any
 
 import numpy as np
-import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import nn
 
-from .._checks import check_count
-from .._data import takes_indices
-from .._host import replicate
+from .._utils.checks import check_count, check_kl_weight
+from .._utils.host import replicate
+from .._utils.rows import takes_indices
 from ..initialization import initialize_from_data
 from ..models import DKLBN
 from ..models.dklbn import check_extractor
-from ..nn import BatchNormExtractor, temper
+from ..nn import BatchNormExtractor
 from ..nn.standardize import Standardize
 from ..prediction import NoveltyScore
 from ..prediction.novelty import MAX_ROWS
 from .base import Classifier, Estimator, Regressor
 from .extractors import default_extractor
 from .kernels import own_copy, own_kernel
-from .learner import Learner, batch_of, likelihood_for
+from .learner import Learner
+from .likelihoods import batch_of, likelihood_for
 from .net_learners import DeepKernel
 from .rows import Rows
 
@@ -40,6 +41,7 @@ class _DKLBN(Estimator):
     kernel: Kernel | None
     mean: Mean | None
     num_inducing: int
+    beta: float | None
 
     def _array_options(self) -> dict[str, Any]:
         return {"dtype": "numeric", "allow_nd": True}
@@ -89,21 +91,40 @@ class _DKLBN(Estimator):
             kernel=None if self.kernel is None else own_kernel(self.kernel, batch_of(count)),
             mean=own_copy("mean", self.mean, Mean),
         ).float()
-        temper(model, rows.size)
         kept = _set_layers(extractor)
         for layer in kept:
             vars(layer)["initialize_from_inputs"] = lambda *_: None
-        initialize_from_data(
-            model, rows.x, rows.tame_y.squeeze(-1), likelihood=copy.deepcopy(likelihood)
-        )  # its noise stays high
+        # A copy of the likelihood, so that its noise keeps the high start that a network needs.
+        initialize_from_data(model, rows.x, rows.clipped_y.squeeze(-1), likelihood=copy.deepcopy(likelihood))
         for layer in kept:
             del layer.initialize_from_inputs
         model.base_strategy.jitter_val = JITTER
-        rate = 0.001 if self.extractor is not None else 0.01 if rows.x.dim() == 2 else 0.003  # one's own may be trained
-        return DeepKernel(model, likelihood.float(), rows, rate)
+        rate = (
+            0.001 if self.extractor is not None else 0.01 if rows.x.dim() == 2 else 0.003
+        )  # the user's may be pretrained
+        learner = DeepKernel(model, likelihood.float(), rows, rate)
+        learner.beta = self._beta(learner)
+        return learner
 
-    def _remember(self, learner: Learner, rows: Rows) -> None:
-        sample = rows.x[torch.randperm(rows.size)[:MAX_ROWS]].to(learner.device)
+    def _beta(self, learner: Learner) -> float:
+        if self.beta is not None:
+            return check_kl_weight(self.beta, "beta")
+        if isinstance(self.kl_weight, str) or self.kl_weight == 1 or learner.has_frequency_kl:
+            return 1.0
+        beta = check_kl_weight(self.kl_weight)
+        warnings.warn(
+            "kl_weight is the factor on the KL of BaKer frequencies, and this model has none. So it is taken for beta, "
+            "the factor on the KL of the GP. Pass beta instead.",
+            FutureWarning,
+            stacklevel=2,
+        )
+        return beta
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"beta": None} | state)  # release 0.2 had none
+
+    def _keep_summary(self, learner: Learner, rows: Rows) -> None:
+        sample = rows.sample(MAX_ROWS).x.to(learner.device)
         self._novelty = NoveltyScore(learner.model, sample, learner.likelihood)
         self._novelty.model = learner.model  # so that a pickle holds the weights once
 
@@ -116,7 +137,7 @@ class _DKLBN(Estimator):
 class DKLBNRegressor(Regressor, _DKLBN):
     r"""A :class:`~gpytorch_baker.models.DKLBN` for regression, on rows or images (``n x C x H x W`` or ``n x H x W``).
 
-    Held-out rows say when to stop, and calibrate its variance. ``kl_weight`` is the ELBO's ``beta``.
+    Held-out rows say when to stop, and calibrate its variance.
     :mod:`gpytorch_baker.estimators` describes the other parameters.
 
     :param extractor: Your own ``BatchNormExtractor``, which is copied. It gets rows standardized, unless it has an
@@ -125,6 +146,7 @@ class DKLBNRegressor(Regressor, _DKLBN):
     :param kernel: Your own, on the extractor's features, of which the default has 16. Default: RBF.
     :param mean: Your own, on the features too. Default: a constant.
     :param num_inducing: The number of inducing points.
+    :param beta: The factor on the KL of the GP's inducing values. Default: 1, the ELBO.
 
     >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
     >>> model = DKLBNRegressor(random_state=0).fit(x, x.sin().ravel())
@@ -140,6 +162,7 @@ class DKLBNRegressor(Regressor, _DKLBN):
         kernel: Kernel | None = None,
         mean: Mean | None = None,
         num_inducing: int = 64,
+        beta: float | None = None,
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -153,6 +176,7 @@ class DKLBNRegressor(Regressor, _DKLBN):
         self.kernel = kernel
         self.mean = mean
         self.num_inducing = num_inducing
+        self.beta = beta
         self.kl_weight = kl_weight
         self.learning_rate = learning_rate
         self.batch_size = batch_size
@@ -182,6 +206,7 @@ class DKLBNClassifier(Classifier, _DKLBN):
         kernel: Kernel | None = None,
         mean: Mean | None = None,
         num_inducing: int = 64,
+        beta: float | None = None,
         class_weight: Any = None,
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
@@ -196,6 +221,7 @@ class DKLBNClassifier(Classifier, _DKLBN):
         self.kernel = kernel
         self.mean = mean
         self.num_inducing = num_inducing
+        self.beta = beta
         self.class_weight = class_weight
         self.kl_weight = kl_weight
         self.learning_rate = learning_rate

@@ -6,16 +6,19 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from .._utils.moved import former_names
 from ..nn import BatchNormExtractor, architectures
+
+__getattr__ = former_names(__name__)
 
 NUM_FEATURES = 16
 WIDTHS = (128, 64, 64)
-MAX_WAVES, MAX_WAVES_PER_COLUMN = 128, 16
+MAX_COSINES, MAX_COSINES_PER_COLUMN = 128, 16
 MAX_SIDE = 8
-FIRST_BLUR, BLURRED_STEPS = 0.7, 300
+FIRST_NOISE, NOISY_STEPS = 0.7, 300
 
 
-class Blur(nn.Module):
+class InputNoise(nn.Module):
     """Adds noise in training, which fades over the first steps. So stopping early also chooses how much is left."""
 
     steps: Tensor
@@ -28,15 +31,15 @@ class Blur(nn.Module):
         if not (self.training and torch.is_grad_enabled()):
             return x
         self.steps += 1
-        return x + FIRST_BLUR * (1 - self.steps / BLURRED_STEPS).clamp_min(0) * torch.randn_like(x)
+        return x + FIRST_NOISE * (1 - self.steps / NOISY_STEPS).clamp_min(0) * torch.randn_like(x)
 
 
-class Waves(nn.Module):
+class CosineFeatures(nn.Module):
     r"""Follows the columns with :math:`\cos 2 \pi (w x_i + b)` of each, for learned :math:`w` and :math:`b`.
 
     A plain network is slow to learn a target that varies quickly along one column.
 
-    >>> Waves(3, 4)(torch.randn(5, 3)).shape
+    >>> CosineFeatures(3, 4)(torch.randn(5, 3)).shape
     torch.Size([5, 15])
     """
 
@@ -52,7 +55,7 @@ class Waves(nn.Module):
 
 
 class TableNetwork(nn.Module):
-    """A linear map plus a network, both batch-normalized. The map leads at first, so early stops are simple.
+    """A linear map plus a network, both batch-normalized. After few steps the result is still nearly linear.
 
     >>> TableNetwork(3, 2)(torch.randn(5, 3)).shape
     torch.Size([5, 2])
@@ -60,11 +63,11 @@ class TableNetwork(nn.Module):
 
     def __init__(self, num_dims: int, num_features: int) -> None:
         super().__init__()
-        count = min(MAX_WAVES_PER_COLUMN, MAX_WAVES // num_dims)
-        layers: list[nn.Module] = [Waves(num_dims, count)] if count else []
+        count = min(MAX_COSINES_PER_COLUMN, MAX_COSINES // num_dims)
+        layers: list[nn.Module] = [CosineFeatures(num_dims, count)] if count else []
         for sizes in pairwise((num_dims * (count + 1), *WIDTHS)):
             layers += [nn.Linear(*sizes, bias=False), nn.BatchNorm1d(sizes[1]), nn.SiLU()]
-        self.blur = Blur()
+        self.blur = InputNoise()  # the name is in stored states
         self.linear = nn.Sequential(nn.Linear(num_dims, num_features, bias=False), nn.BatchNorm1d(num_features))
         self.deep = nn.Sequential(*layers, nn.Linear(WIDTHS[-1], num_features))
         for part in (self.linear, self.deep):

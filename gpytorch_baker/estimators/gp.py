@@ -6,14 +6,15 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 
-from .._checks import check_count, check_option
+from .._utils.checks import check_count, check_option
 from ..initialization import initialize_from_data
 from ..kernels import BaKerKernel
-from ..operators import features_of
+from ..linalg.kernel_matrices import features_of
 from .base import Classifier, Estimator, Regressor
 from .gp_learners import DenseClassification, DenseRegression, Streaming, Variational
 from .kernels import default_kernel, own_copy, own_kernel, scaled, start_default
-from .learner import Learner, batch_of
+from .learner import Learner
+from .likelihoods import batch_of
 from .rows import Rows
 
 MAX_DENSE_ROWS = 3000
@@ -28,7 +29,6 @@ class _GP(Estimator):
     _dtype = torch.float64
 
     def _learner(self, rows: Rows) -> Learner:
-        count = rows.num_outputs
         kernel, mean = self._kernel(rows).double(), own_copy("mean", self.mean, Mean)
         route, num_inducing = self._route(rows, kernel), check_count("num_inducing", self.num_inducing)
         learner: Learner
@@ -38,7 +38,7 @@ class _GP(Estimator):
             learner = Streaming(rows, kernel, mean)
         else:
             learner = (DenseClassification if rows.num_classes else DenseRegression)(rows, kernel, mean)
-        y = None if rows.num_classes else rows.tame_y.mT if route == "dense" and count > 1 else rows.tame_y.squeeze(-1)
+        y = None if rows.num_classes else learner.model_targets(rows.clipped_y)
         initialize_from_data(learner.double().model, rows.x, y, likelihood=learner.likelihood)
         if self.kernel is None and route != "streaming":
             start_default(kernel, is_regression=not rows.num_classes)

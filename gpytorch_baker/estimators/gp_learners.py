@@ -9,18 +9,18 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import BernoulliLikelihood, FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
 from gpytorch.means import ConstantMean, Mean
 from gpytorch.models import ApproximateGP, ExactGP
+from gpytorch.optim import NGD
 from gpytorch.variational import NaturalVariationalDistribution
 from torch import Tensor
-from torch.distributions import Normal
 from torch.optim import Optimizer
 
-from .._ledger import log_prior
-from .._rows import Chunk
+from .._utils.chunks import Chunk
 from ..mlls import StreamingMarginalLogLikelihood
 from ..models import LowRankGP
 from ..variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
 from .dense import log_density
-from .learner import Learner, batch_of, likelihood_for
+from .learner import Learner, VariationalLearner
+from .likelihoods import batch_of, likelihood_for
 from .propagation import Sites, propagate
 from .rows import Rows
 
@@ -74,7 +74,7 @@ class Dense(Learner):
     max_final_steps = 30
     num_draws = 8
 
-    def use(self, rows: Rows, is_final: bool = False) -> None:
+    def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         if is_final:
             num_outputs = self.model.train_targets.shape[:-1].numel()
             self.batch_size = max(self.batch_size, int(FINAL_BATCH_SIZE / num_outputs ** (1 / 3)))
@@ -85,18 +85,21 @@ class DenseRegression(Dense):
         likelihood = likelihood_for(rows, 0.1, is_batched=True)[0]
         super().__init__(DenseGP(rows.x, rows.y.mT, likelihood, kernel, mean), likelihood)
 
+    def model_targets(self, y: Tensor) -> Tensor:
+        return y.mT.squeeze(0)
+
     def _noise(self, rows: Rows) -> Tensor:
         """Of one observation in each row, ``T x n``."""
         return (self.noise if rows.noise is None else rows.noise).expand_as(rows.y).mT
 
-    def fit_term(self, batch: Rows) -> Tensor:
+    def log_likelihood(self, batch: Rows) -> Tensor:
         prior, noise = self.model.forward(batch.x), self._noise(batch)
         density = log_density(prior.covariance_matrix, noise / batch.weight, batch.y.mT - prior.mean)[0]
         return density.sum() + _power_term(noise, batch.weight)
 
     def condition(self, rows: Rows) -> None:
         rows = rows.to(self.device)
-        self.model.set_train_data(rows.x, rows.y.mT.squeeze(0), strict=False)
+        self.model.set_train_data(rows.x, self.model_targets(rows.y), strict=False)
         if rows.noise is not None or (rows.weight != 1).any():
             self.model.likelihood = _fixed_noise((self._noise(rows) / rows.weight).squeeze(0))
 
@@ -109,26 +112,25 @@ class DenseClassification(Dense):
     shift: Tensor
 
     def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None) -> None:
-        signs = _signs(rows, rows.num_classes).mT
+        signs = _signs(rows).mT
         super().__init__(DenseGP(rows.x, signs, GaussianLikelihood(), kernel, mean), BernoulliLikelihood())
-        self.num_classes = rows.num_classes
         self.register_buffer("precision", 0.3 * rows.weight.expand_as(signs))
         self.register_buffer("shift", 1.5 * self.precision * signs)
 
-    def fit_term(self, batch: Rows) -> Tensor:
+    def log_likelihood(self, batch: Rows) -> Tensor:
         prior, sites = self.model.forward(batch.x), self._sites(batch)
-        signs = _signs(batch, self.num_classes).mT
+        signs = _signs(batch).mT
         value, better = propagate(prior.covariance_matrix, prior.mean, signs, batch.weight, sites)
-        self.precision[:, batch.place], self.shift[:, batch.place] = map(torch.lerp, sites, better, [DAMPING] * 2)
+        self.precision[:, batch.position], self.shift[:, batch.position] = map(torch.lerp, sites, better, [DAMPING] * 2)
         return value.sum()
 
     def _sites(self, rows: Rows) -> Sites:
-        return Sites(self.precision[:, rows.place], self.shift[:, rows.place])
+        return Sites(self.precision[:, rows.position], self.shift[:, rows.position])
 
     def condition(self, rows: Rows) -> None:
         rows = rows.to(self.device)
-        for _ in range(3 if rows.size > self.batch_size else 0):  # the sites have only met parts of the rows
-            self.fit_term(rows)
+        for _ in range(3 if rows.size > self.batch_size else 0):  # so far the sites were fitted to subsets of the rows
+            self.log_likelihood(rows)
         precision, shift = (part.squeeze(0) for part in self._sites(rows))
         self.model.set_train_data(rows.x, shift / precision, strict=False)
         self.model.likelihood = _fixed_noise(1 / precision)
@@ -157,25 +159,25 @@ class Streaming(Learner):
         likelihood = likelihood_for(rows, 0.1 if rows.noise is None else 1.0)[0].requires_grad_(rows.noise is None)
         super().__init__(_ScaledNoiseGP(rows.x, rows.y[:, 0], GaussianLikelihood(), kernel, mean=mean), likelihood)
         self.model.factor = likelihood
-        self.use(rows)
+        self.begin_stage(rows)
 
-    def use(self, rows: Rows, is_final: bool = False) -> None:
+    def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         rows = rows.to(self.device)
         self.model.set_train_data(rows.x, rows.y[:, 0], strict=False)
         self.model.likelihood = _fixed_noise((1 if rows.noise is None else rows.noise[:, 0]) / rows.weight)
 
-    def loss(self, batch: Rows, num_rows: int, num_data: float) -> Tensor:
-        objective = StreamingMarginalLogLikelihood(self.model.likelihood, self.model)() * num_rows
-        return -(objective + _power_term(self.noise, batch.weight)) / num_data
+    def objective(self, batch: Rows, num_rows: int) -> Tensor:
+        value = StreamingMarginalLogLikelihood(self.model.likelihood, self.model)()
+        return value + _power_term(self.noise, batch.weight) / num_rows
 
     def condition(self, rows: Rows) -> None:
-        self.use(rows)
+        self.begin_stage(rows)
         noise = _fixed_noise(self.model.likelihood.noise * self.noise)
         old = self.model
         self.model = LowRankGP(old.train_inputs[0], old.train_targets, noise, old.covar_module, mean=old.mean_module)
 
 
-class Variational(Learner):
+class Variational(VariationalLearner):
     """The ELBO on minibatches. q(u) takes natural-gradient steps, so that it keeps up with the kernel."""
 
     num_draws = 16
@@ -190,14 +192,6 @@ class Variational(Learner):
         super().__init__(SparseGP(rows.x[:size].clone(), count, kernel, mean), likelihood)
         if rows.num_classes <= 2:  # more have no likelihood in GPyTorch
             self.model.likelihood = likelihood
-        self.num_classes = rows.num_classes
-
-    def _log_probs(self, output: MultivariateNormal, batch: Rows) -> Tensor:
-        if not self.num_classes:
-            return super()._log_probs(output, batch)
-        signs = _signs(batch, self.num_classes)
-        margins = Normal(output.mean.view_as(signs) * signs, output.stddev.view_as(signs))
-        return self.likelihood.quadrature(torch.special.log_ndtr, margins).sum(-1)
 
     def optimizers(self, num_data: float) -> list[Optimizer]:
         named = dict(self.model.named_parameters())
@@ -206,17 +200,14 @@ class Variational(Learner):
         groups = [{"params": named.values()}, {"params": points, "lr": 0.1 * self.learning_rate}]
         return [
             torch.optim.Adam(groups, self.learning_rate, betas=(0.8, 0.95)),  # type: ignore[arg-type]
-            torch.optim.SGD(natural, NATURAL_STEP * num_data),
+            NGD(natural, num_data, NATURAL_STEP),
         ]
 
-    def penalty(self) -> Tensor:
-        return self.model.variational_strategy.kl_divergence().sum() - log_prior(self)
 
-
-def _signs(rows: Rows, num_classes: int) -> Tensor:
+def _signs(rows: Rows) -> Tensor:
     """1 where a row is of a class and -1 where it is not, ``n x T``. Of two classes, only the second has a column."""
-    signs = 2 * torch.nn.functional.one_hot(rows.y, num_classes).to(rows.x) - 1
-    return signs[:, 1:] if num_classes == 2 else signs
+    signs = 2 * torch.nn.functional.one_hot(rows.y, rows.num_classes).to(rows.x) - 1
+    return signs[:, 1:] if rows.num_classes == 2 else signs
 
 
 def _power_term(noise: Tensor, weight: Tensor) -> Tensor:

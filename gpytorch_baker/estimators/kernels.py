@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
-from .._host import replicate
+from .._utils.host import replicate
 from ..kernels import WarpedBaKerKernel
 from .dense import MaternKernel
 
@@ -34,7 +34,7 @@ def default_kernel(num_dims: int, batch_shape: torch.Size, is_regression: bool) 
 
 
 def start_default(kernel: Kernel, is_regression: bool) -> None:
-    """Give all columns one lengthscale, since they are standardized already, and a classifier room to be sure."""
+    """Give all columns one lengthscale, since they are standardized already, and a classifier a large variance."""
     for part in kernel.modules():
         if isinstance(part, Kernel) and part.has_lengthscale:
             logs = part.raw_lengthscale.data

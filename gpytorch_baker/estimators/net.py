@@ -5,7 +5,8 @@ from typing import Any
 
 from ..nn import BaKerNet
 from .base import Classifier, Estimator, Regressor
-from .learner import Learner, likelihood_for
+from .learner import Learner
+from .likelihoods import likelihood_for
 from .net_learners import Network
 from .rows import Rows
 
@@ -21,7 +22,7 @@ class _Net(Estimator):
         options = {"spectrum": self.spectrum, "copula": self.copula, "posterior": self.posterior}
         net = BaKerNet(rows.x.size(-1), count, widths=self.widths, **options)
         net.standardize.initialized.fill_(True)  # the columns are standardized already
-        return Network(net, likelihood, rows.size).float()
+        return Network(net, likelihood).float()
 
 
 class BaKerNetRegressor(Regressor, _Net):

@@ -1,52 +1,51 @@
 """A fitted model with all that turns its outputs into predictions in the user's units. It is what a pickle holds."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import gpytorch
 import numpy as np
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood, Likelihood
-from linear_operator.utils.warnings import NumericalWarning
+from gpytorch.likelihoods import Likelihood
+from linear_operator import LinearOperator
+from linear_operator.operators import BlockInterleavedLinearOperator, DiagLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 
-from .._data import full_precision
-from .._host import replicate
-from ..draws import STATE_FORMAT, check_format, hold
+from .._utils.host import replicate
+from .._utils.precision import full_precision
+from ..draws import STATE_FORMAT, check_format
+from ..linalg.kernel_matrices import dense_float64
+from ..linalg.moments import Moments
 from ..prediction import Frozen, Prediction, freeze
-from ..prediction.frozen import under_draw
-from ..prediction.observations import OneAgainstRest, observations_of
-from ..prediction.posteriors import Moments
-from .calibration import Correction, moments_of
-from .rows import Rows, Units
+from .calibration import Correction, ValidationResult, calibrate_classes, calibrate_regression
+from .likelihoods import observations_of, outputs_last
+from .rows import Rows
+from .units import Units
 
+MAX_CALIBRATION_ROWS = 512
 SAMPLE_BLOCK = 2048
+SAMPLE_JITTER = 1e-8  # a smooth function's covariance is singular up to rounding
 
 
 @dataclass(eq=False)
 class Predictor:
     """Freezes the model on first use. The factorizations are large and quick to redo, so they are never stored.
 
-    :param is_batched: Whether several targets are the model's batch.
+    :param likelihood: None for regression.
     :param inputs: None for inputs that the model takes as they are.
     :param targets: None for classes.
     :param noise: The noise variance of each standardized target.
     :param correction: Its ``noise`` is added to the latent variance.
-    :param smoothing: The share of the draws' variance that is moved into each draw. The mixture keeps its moments, and
-        has no gaps where the draws are narrow and far apart.
     """
 
     model: nn.Module
     likelihood: Likelihood | None
     num_draws: int | None
     seed: int
-    is_batched: bool
     inputs: Units | None
     targets: Units | None
     noise: Tensor | None = None
     correction: Correction = Correction()  # noqa: RUF009 (it is immutable)
-    smoothing: float = 0.0
     _frozen: Frozen | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,12 +53,22 @@ class Predictor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state.pop("format"))
+        if "smoothing" in state:  # release 0.2
+            del state["is_batched"]
+            state["correction"] = state["correction"]._replace(smoothing=state.pop("smoothing"))
         vars(self).update(state)
 
-    def _copy(self, x: Tensor) -> nn.Module:
-        """Tables go through the model in float64, so that not even a row's rounding depends on the other rows."""
-        with torch.inference_mode(False):
-            return replicate(self.model).double() if x.dtype == torch.float64 else replicate(self.model)
+    def calibrate(self, validation: ValidationResult | None, rows: Rows) -> None:
+        """Set the correction. Unless the noise of the training ``rows`` is known, that replaces the learned noise."""
+        if rows.num_classes:
+            self.correction = calibrate_classes(validation)
+            return
+        sample = rows.sample(MAX_CALIBRATION_ROWS)
+        x = sample.x.to(next(self.model.parameters()).device)
+        latent = outputs_last(self.frozen.predict(x if self.inputs is None else x.double()))
+        self.correction = calibrate_regression(validation, latent, sample, rows.size)
+        if rows.noise is None:
+            self.noise, self.correction = torch.as_tensor(self.correction.noise), self.correction._replace(noise=0.0)
 
     def tensor(self, x: np.ndarray) -> Tensor:
         """The inputs as the model takes them."""
@@ -68,80 +77,57 @@ class Predictor:
             return torch.tensor(self.inputs.standardize(x), device=like.device)
         return torch.tensor(x, dtype=like.dtype if x.dtype.kind == "f" else None, device=like.device)
 
-    def _freeze(self, x: Tensor) -> Frozen:
+    @property
+    def frozen(self) -> Frozen:
+        """Tables go through it in float64, so that not even a row's rounding depends on the other rows."""
         if self._frozen is None:
-            self._frozen = freeze(self._copy(x), num_draws=self.num_draws, seed=self.seed)
+            with torch.inference_mode(False):
+                model = self.model if self.inputs is None else replicate(self.model).double()
+            self._frozen = freeze(model, num_draws=self.num_draws, seed=self.seed)
         return self._frozen
-
-    def latent(self, rows: Tensor) -> Moments:
-        """The calibrated latent moments under each draw, in standard units."""
-        mean, variance, _ = moments_of(self._freeze(rows).predict(rows), self.is_batched)
-        sharpness, spread, misfit = self.correction
-        centre = mean.mean(0)
-        variance = variance + self.smoothing * mean.var(0, correction=0)
-        mean = centre + spread * (1 - self.smoothing) ** 0.5 * (mean - centre)
-        return Moments(sharpness * mean, spread**2 * variance + misfit)
-
-    def widen(self, rows: Rows, optimism: float) -> None:
-        """Scale a regression's variances up if these training rows' squared errors, times ``optimism``, exceed them."""
-        assert self.noise is not None
-        x = rows.x.to(next(self.model.parameters()).device)
-        mean, variance, _ = self.latent(x if self.inputs is None else x.double())
-        total = variance.mean(0) + mean.var(0, correction=0) + self.noise
-        weight = rows.weight.double().clamp_max(rows.weight.median())  # a heavy row is fitted all too well
-        excess = weight @ ((rows.y - mean.mean(0)).square() / total) / weight.sum()
-        factor = (optimism * excess).clamp_min(1)
-        self.noise = factor * self.noise
-        self.correction = self.correction._replace(spread=factor.sqrt() * self.correction.spread)
 
     def predict(self, x: np.ndarray, noise: np.ndarray | None = None) -> Prediction:
         """:param noise: The known noise variance, ``n x T``, in the units of the targets."""
-        latent = self.latent(self.tensor(x))
-        if isinstance(self.likelihood, BernoulliLikelihood) and latent.mean.size(-1) > 1:
-            return Prediction(OneAgainstRest(latent))
+        latent = self.correction.apply(outputs_last(self.frozen.predict(self.tensor(x))))
         if self.targets is None:
-            return Prediction(observations_of(self.likelihood, latent, None, None))
+            return Prediction(observations_of(self.likelihood, latent))
         center, scale = map(torch.tensor, self.targets[:2])
         latent = Moments(center + scale * latent.mean, scale**2 * latent.variance)
-        return Prediction(observations_of(None, latent, None, self._noise(len(x), noise).squeeze(-1)))
+        return Prediction(observations_of(None, latent, self._noise(len(x), noise)))
 
     def _noise(self, num_rows: int, known: np.ndarray | None) -> Tensor:
         assert self.noise is not None and self.targets is not None
-        return (
-            (self.noise * torch.tensor(self.targets.scale) ** 2).expand(num_rows, -1)
-            if known is None
-            else torch.tensor(known)
-        )
+        if known is not None:
+            return torch.tensor(known)
+        return (self.noise * torch.tensor(self.targets.scale) ** 2).expand(num_rows, -1)
 
     @torch.no_grad()
     @full_precision()
-    def sample(self, x: np.ndarray, count: int, observed: bool, noise: np.ndarray | None) -> Tensor:
-        """Joint samples of a regression, ``count x n x T``, from the global generator and the draws of ``predict``."""
+    def sample(
+        self, x: np.ndarray, count: int, observed: bool, noise: np.ndarray | None, generator: torch.Generator
+    ) -> Tensor:
+        """Joint samples of a regression, ``count x n x T``, under the draws of ``predict``."""
         assert self.targets is not None
         rows = self.tensor(x)
-        model, num_draws = self._copy(rows), self._freeze(rows).num_draws
-        hold(model)
-        owners, generator = torch.randint(num_draws, (count,)), torch.Generator().manual_seed(self.seed)
-        samples = torch.empty(count, len(x), len(self.targets.scale), dtype=torch.float64)
-        for index in range(num_draws):
-            drawn, is_own = under_draw(model.eval(), index, generator), owners == index
-            if is_own.any():
-                blocks = [self._paths(drawn, block, int(is_own.sum())) for block in rows.split(SAMPLE_BLOCK)]
-                samples[is_own] = torch.cat(blocks, 1).to(samples)
+        raw = outputs_last(self.frozen.predict(rows))
+        latent, spread = self.correction.apply(raw), self.correction.spread
+        draws = torch.randint(len(raw.mean), (count,), generator=generator)
+        joint, independent = torch.randn(2, count, *raw.mean.shape[1:], dtype=torch.float64, generator=generator)
+        for block, white in zip(rows.split(SAMPLE_BLOCK), joint.split(SAMPLE_BLOCK, 1), strict=True):
+            used = draws.unique().tolist()
+            for draw, covariance in zip(used, self.frozen.draw_covariances(block, used), strict=True):
+                white[draws == draw] = _correlate(covariance, white[draws == draw])
         center, scale = map(torch.tensor, self.targets[:2])
-        samples = torch.lerp(self.latent(rows).mean.mean(0), samples, self.correction.spread)
-        variance = scale**2 * self.correction.noise + (self._noise(len(x), noise) if observed else 0)
-        return center + scale * samples + variance.sqrt() * torch.randn_like(samples)
+        added = (latent.variance - spread**2 * raw.variance).clamp_min(0)[draws]  # by the correction
+        variance = scale**2 * added + (self._noise(len(x), noise) if observed else 0)
+        return center + scale * (latent.mean[draws] + spread * joint) + variance.sqrt() * independent
 
-    def _paths(self, model: nn.Module, x: Tensor, count: int) -> Tensor:
-        with (
-            gpytorch.settings.fast_computations(False, False, False),
-            gpytorch.settings.fast_pred_var(False),
-            gpytorch.settings.debug(False),
-            gpytorch.settings.lazily_evaluate_kernels(not self.is_batched),  # no kernel's own way to predict
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore", NumericalWarning)  # a smooth function's covariance needs jitter
-            output = model(x)
-            paths = output.expand(count, -1, -1) if isinstance(output, Tensor) else output.sample(torch.Size([count]))
-        return paths.unsqueeze(-1) if paths.dim() == 2 else paths.mT if self.is_batched else paths
+
+def _correlate(covariance: LinearOperator, white: Tensor) -> Tensor:
+    """Give standard Normal values ``S x n x T`` the covariance of outputs that are independent of each other."""
+    if isinstance(covariance, DiagLinearOperator):
+        return white * covariance.diagonal().view(white.shape[1:]).to(white).sqrt()
+    each = covariance.base_linear_op if isinstance(covariance, BlockInterleavedLinearOperator) else covariance
+    matrices = dense_float64(each).cpu()
+    factor = psd_safe_cholesky(matrices + SAMPLE_JITTER * torch.eye(white.size(1), dtype=torch.float64))
+    return (factor @ white.permute(2, 1, 0)).permute(2, 1, 0)

@@ -1,15 +1,20 @@
-"""Training data in the one form that the learners take: distinct rows with weights, in standard units."""
+"""The one source of training data for learners, validation and calibration: distinct, weighted, standardized rows."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
 
-MIN_GROUPS = 25  # with fewer distinct inputs, none can be spared
-HELD_SHARE, MAX_HELD = 0.2, 2000
-MAX_SIGMAS = 1e6  # an input that lies further out is as strange as one that lies here, and would overflow
+from .._utils.checks import warn
+from .units import Units, has_outliers
+
+MIN_NOISE = 1e-6  # as a share of the targets' variance
+MIN_GROUPS = 25  # with fewer distinct inputs, none is held out for validation
+VALIDATION_SHARE, MAX_VALIDATION_GROUPS = 0.2, 2000
 
 
 class Rows(NamedTuple):
@@ -19,42 +24,39 @@ class Rows(NamedTuple):
     :param y: Standardized targets, ``n x T``, or class indices, ``n``.
     :param weight: The power of each row's likelihood, ``n``.
     :param group: ``n`` integers, equal where the inputs are.
-    :param place: Where each row stands among all of them.
+    :param position: Each row's index among all training rows.
     :param noise: The known noise variances, ``n x T``.
+    :param num_classes: 0 for regression.
     """
 
     x: Tensor
     y: Tensor
     weight: Tensor
     group: Tensor
-    place: Tensor
+    position: Tensor
     noise: Tensor | None = None
+    num_classes: int = 0
 
     @property
     def size(self) -> int:
         return len(self.y)
 
     @property
-    def num_classes(self) -> int:
-        """0 for regression."""
-        return 0 if self.y.is_floating_point() else int(self.y.max()) + 1
-
-    @property
     def num_outputs(self) -> int:
         """The number of latent functions: one for each target, one for two classes, or one for each class."""
-        return self.y.size(-1) if self.y.is_floating_point() else 1 if self.num_classes == 2 else self.num_classes
+        return 1 if self.num_classes == 2 else self.num_classes or self.y.size(-1)
 
     @property
-    def tame_y(self) -> Tensor:
-        """The targets to start a model from. One with a known, huge noise may lie anywhere."""
+    def clipped_y(self) -> Tensor:
+        """The targets to start a model from. With known noise they are clipped, since a very noisy one may be huge."""
         return self.y if self.noise is None else self.y.clamp(-4, 4)
 
     def take(self, index: Tensor) -> "Rows":
-        return Rows(*(part if part is None else part[index] for part in self))  # type: ignore[arg-type]
+        return Rows(*(part[index] if isinstance(part, Tensor) else part for part in self))  # type: ignore[arg-type]
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Rows":
         """The rows on ``device``, with their real numbers in ``dtype``."""
-        parts = (p if p is None else p.to(device, dtype if p.is_floating_point() else None) for p in self)
+        parts = (p.to(device, dtype if p.is_floating_point() else None) if isinstance(p, Tensor) else p for p in self)
         return Rows(*parts)  # type: ignore[arg-type]
 
     def batches(self, size: int) -> Iterator["Rows"]:
@@ -63,13 +65,23 @@ class Rows(NamedTuple):
             for index in torch.randperm(self.size).tensor_split(min(-(-self.size // size), max(self.size // 2, 1))):
                 yield self.take(index)
 
-    def hold_out(self) -> tuple["Rows", "Rows | None"]:
-        """Rows to train on and rows to judge by. Equal inputs stay together, and each class stays in training.
+    def sample(self, size: int) -> "Rows":
+        """At most ``size`` random rows."""
+        return self.take(torch.randperm(self.size)[:size])
 
-        But where a few inputs were each measured several times, new measurements of those are what is to be predicted.
+    def input_loader(self, size: int) -> DataLoader:
+        """The inputs in shuffled batches of equal size: at least two batches, of at least two and at most ``size``."""
+        x = self.x if self.size > 1 else self.x.repeat_interleave(2, 0)
+        return DataLoader(TensorDataset(x), max(len(x) // max(math.ceil(len(x) / size), 2), 2), shuffle=True)
+
+    def hold_out(self) -> tuple["Rows", "Rows | None"]:
+        """Training rows and validation rows. Equal inputs stay together, and each class stays in training.
+
+        In a regression with two or more rows for each input, the task is to predict new measurements at those inputs,
+        so the rows are split one by one.
         """
-        is_measured_again = not self.num_classes and self.size >= 2 * (int(self.group.max()) + 1)
-        group = self.place if is_measured_again else self.group
+        has_replicates = not self.num_classes and self.size >= 2 * (int(self.group.max()) + 1)
+        group = self.position if has_replicates else self.group
         num_groups = int(group.max()) + 1
         if num_groups < MIN_GROUPS:
             return self, None
@@ -78,66 +90,42 @@ class Rows(NamedTuple):
             labels = np.zeros(num_groups, dtype=np.int64)
             labels[self.group.numpy()] = self.y.numpy()
             order = order[torch.from_numpy(labels)[order].argsort(stable=True)]
-        count = min(int(HELD_SHARE * num_groups), MAX_HELD)
+        count = min(int(VALIDATION_SHARE * num_groups), MAX_VALIDATION_GROUPS)
         is_held = torch.isin(group, order[((torch.arange(count) + 0.5) * num_groups / count).long()])
         if self.num_classes:
             is_held &= ~torch.isin(self.group, self.group[~torch.isin(self.y, self.y[~is_held])])
         return (self.take(~is_held), self.take(is_held)) if is_held.any() else (self, None)
 
 
-class Units(NamedTuple):
-    """``(value - center) / scale`` is standardized. An infinite scale hides a column.
+def training_rows(
+    x: np.ndarray,
+    y: np.ndarray,
+    weight: np.ndarray,
+    noise: np.ndarray | None,
+    num_classes: int,
+    as_model_input: Callable[[np.ndarray], np.ndarray] | None,
+) -> tuple[Rows, Units | None, Units | None]:
+    """The rows of checked data, the units of the inputs, and those of a regression's targets.
 
-    :param is_wild: Marks the columns whose standardized values z then become 3 asinh(z / 3).
+    :param as_model_input: For inputs that are no table, and so are not standardized.
     """
-
-    center: np.ndarray
-    scale: np.ndarray
-    is_wild: np.ndarray | bool = False
-
-    @classmethod
-    def of_inputs(cls, x: np.ndarray, weight: np.ndarray) -> "Units":
-        """Neither a few extreme values nor the rarer of two set a column's scale."""
-        is_wild = has_outliers(x)
-        center, scale = _moments(np.where(is_wild, _trimmed(x), x), weight)
-        low, high = x.min(0), x.max(0)
-        scale = np.where(((x == low) | (x == high)).all(0), high / 2 - low / 2, scale)
-        return cls(center, np.where(_varies(x) & (scale > 0), scale, np.inf), is_wild)
-
-    @classmethod
-    def of_targets(cls, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> "Units":
-        """Rows that are known to be far noisier than most have little say."""
-        if noise is not None:
-            noise, limit = noise.max(1), 100 * np.median(noise.max(1))
-            weight = weight * np.divide(limit, noise, out=np.ones_like(noise), where=noise > limit)
-        center, scale = _moments(y, weight)
-        return cls(center, np.where(_varies(y) & (scale > 0), scale, 1e-8 * np.maximum(abs(center), 1)))
-
-    def standardize(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            z = ((values - self.center) / self.scale).clip(-MAX_SIGMAS, MAX_SIGMAS)
-        return np.where(self.is_wild, 3 * np.arcsinh(z / 3), z) if np.any(self.is_wild) else z
-
-
-def has_outliers(values: np.ndarray) -> np.ndarray:
-    """For each column, whether the outer hundredth at each end triples its standard deviation."""
-    trimmed, ones = _trimmed(values), np.ones(len(values))
-    return (len(values) >= MIN_GROUPS) & _varies(trimmed) & (_moments(values, ones)[1] / 3 > _moments(trimmed, ones)[1])
-
-
-def _trimmed(values: np.ndarray) -> np.ndarray:
-    return values.clip(np.quantile(values, 0.01, 0, method="higher"), np.quantile(values, 0.99, 0, method="lower"))
-
-
-def _varies(values: np.ndarray) -> np.ndarray:
-    """For each column, whether it changes by more than rounding."""
-    return values.max(0) / 2 - values.min(0) / 2 > 8 * np.finfo(float).eps * abs(values).max(0)
-
-
-def _moments(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    size = np.maximum(abs(values).max(0), np.finfo(float).tiny)  # so that no square overflows
-    mean = np.average(values / size, 0, weight)
-    return size * mean, size * np.average((values / size - mean) ** 2, 0, weight) ** 0.5
+    x, y, weight, group, noise = merge(x, y, weight, noise)
+    weight = likelihood_powers(weight, group, is_regression=not num_classes)
+    inputs = targets = None
+    if as_model_input is None:
+        inputs = Units.of_inputs(x.astype(np.float64), weight)
+        as_model_input = inputs.standardize
+    if not num_classes:
+        if noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
+            warn("A few extreme targets will dominate the fit. Drop them, give their noise=, or take a logarithm of y.")
+        targets = Units.of_targets(y, weight, noise)
+        y, noise = targets.standardize(y), None if noise is None else (noise / targets.scale**2).clip(MIN_NOISE)
+    parts = map(torch.from_numpy, (as_model_input(x), y, weight, group, np.arange(len(y))))
+    return (
+        Rows(*parts, noise=None if noise is None else torch.from_numpy(noise), num_classes=num_classes),
+        inputs,
+        targets,
+    )  # type: ignore[misc]
 
 
 def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> tuple[Any, ...]:

@@ -7,24 +7,25 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood
 from linear_operator.utils.errors import NanError, NotPSDError
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._checks import warn
-from .._data import seeded
-from .._host import replicate
+from .._utils.checks import warn
+from .._utils.host import replicate
+from .._utils.seeds import seeded
+from ..bridge import bridges
 from ..draws import redraw, stored_draws
 from ..prediction import predict
-from .calibration import TOLERANCE, Correction, Verdict, judge, moments_of
+from .calibration import TOLERANCE, ValidationResult, validate
 from .learner import Learner
+from .likelihoods import outputs_last
 from .rows import Rows
 
 MAX_FAILURES = 8
 FIRST_PERIOD = 8
-BLIND_STEPS = 300  # for a network, when there are too few rows to hold any out
+STEPS_WITHOUT_VALIDATION = 300  # for a network, when there are too few rows to hold any out
 ADVICE = (
     "Lower learning_rate; check that your kernel, mean and extractor give finite values and that the kernel is "
     "positive definite; if you gave noise=, raise it."
@@ -37,7 +38,7 @@ class Checkpoint(NamedTuple):
     kl_weight: float
     steps: int = 0
     score: float = math.inf
-    verdict: Verdict | None = None
+    validation: ValidationResult | None = None
 
 
 class Training:
@@ -49,7 +50,7 @@ class Training:
 
     Progress is read from parameters that are averaged over a period, which removes most of the noise of the steps.
 
-    :param kl_weights: The candidates, the most cautious first.
+    :param kl_weights: The candidates, the largest first.
     """
 
     def __init__(self, learner: Learner, rows: Rows, kl_weights: Sequence[float], verbose: bool = False) -> None:
@@ -64,9 +65,9 @@ class Training:
 
     def run(self) -> None:
         """Train. Ctrl-C ends it early."""
-        with tqdm(unit=" steps", disable=not self._verbose) as self._bar, warnings.catch_warnings():
-            if len(self.kl_weights) > 1:  # the search deals with a weight that is too high
-                warnings.filterwarnings("ignore", "The posterior of a BaKer layer has collapsed")
+        for bridge in bridges(self.learner) if len(self.kl_weights) > 1 else ():
+            bridge.silence("collapse")  # the search deals with a weight that is too high
+        with tqdm(unit=" steps", disable=not self._verbose) as self._bar:
             try:
                 self._search()
                 self._anneal()
@@ -83,14 +84,17 @@ class Training:
         return self._ready(self.best, self.rows)
 
     @property
-    def correction(self) -> Correction | None:
-        """What the held-out rows ask for, unless the model is a GP of one piece at full KL weight."""
-        is_needed = self.learner.overfits or self.best.kl_weight < 1 or self.rows.num_classes > 2
-        return self.best.verdict.correction if is_needed and self.best.verdict else None
+    def needs_calibration(self) -> bool:
+        """Whether the best state's own uncertainty cannot be trusted."""
+        return self._is_not_bayesian(self.best.kl_weight)
+
+    def _is_not_bayesian(self, kl_weight: float) -> bool:
+        """Whether the fit stops early, tempers the KL or most rows' likelihood, or sets each class against the rest."""
+        is_tempered = kl_weight < 1 or bool(self.rows.weight.median() < 0.5)
+        return self.learner.overfits or is_tempered or self.rows.num_classes > 2
 
     def _search(self) -> None:
-        is_judged = self.learner.overfits or min(self.kl_weights) < 1 or self.rows.num_classes > 2
-        rows, held = self.rows.hold_out() if is_judged else (self.rows, None)
+        rows, held = self.rows.hold_out() if self._is_not_bayesian(min(self.kl_weights)) else (self.rows, None)
         self._held = held
         for weight in self.kl_weights if held is not None else self.kl_weights[:1]:
             is_first = not self.kl_scores
@@ -98,38 +102,38 @@ class Training:
             found = self._converge(rows, held, weight, is_first)
             if held is None:
                 return
-            verdict = found.verdict or self._judge(found, rows, held)
-            self.kl_scores[weight] = verdict.loss
-            if not is_first and not verdict.beats(self.best.verdict):  # type: ignore[arg-type]
+            validation = found.validation or self._validate(found, rows, held)
+            self.kl_scores[weight] = validation.loss
+            if not is_first and not validation.beats(self.best.validation):  # type: ignore[arg-type]
                 return
-            self.best = found._replace(verdict=verdict, steps=found.steps + (0 if is_first else self.best.steps))
+            self.best = found._replace(validation=validation, steps=found.steps + (0 if is_first else self.best.steps))
 
     def _converge(self, rows: Rows, held: Rows | None, weight: float, is_first: bool) -> Checkpoint:
         learner = self.learner
         batches = self._begin(rows, weight)
         period = min(max(learner.period, rows.size // learner.batch_size // 2), 4 * learner.period)
-        best, steps, last_progress, bar = Checkpoint(self._good, weight), 0, 0, math.inf
+        best, steps, last_progress, threshold = Checkpoint(self._good, weight), 0, 0, math.inf
         while steps - last_progress < max(learner.patience * period, 0.5 * last_progress):
             if not is_first and not learner.overfits and steps >= self.best.steps:
-                break  # a GP at a low weight creeps on for long, and what it gains there is overfitting
-            if held is None and learner.overfits and steps >= BLIND_STEPS:
+                break  # at a low weight a GP's objective goes on rising slowly, by overfitting
+            if held is None and learner.overfits and steps >= STEPS_WITHOUT_VALIDATION:
                 break
             if steps >= learner.max_steps:
                 message = f"Training was still making progress after {steps} steps. Raise max_steps for a better fit."
                 warnings.warn(message, ConvergenceWarning, stacklevel=2)
                 break
-            early = max(steps // 2, FIRST_PERIOD) if learner.overfits else period  # noisy data is overfitted at once
+            early = max(steps // 2, FIRST_PERIOD) if learner.overfits else period  # noisy data overfits early
             count = min(period, early, learner.max_steps - steps)
-            rates = [learner.warmed(step) if is_first else 1.0 for step in range(steps, steps + count)]
+            rates = [learner.warmup_factor(step) if is_first else 1.0 for step in range(steps, steps + count)]
             steps += len(rates)
             state, loss = self._period(rows, batches, rates)
             current = Checkpoint(state, weight, steps, loss)
             if held is not None and learner.overfits:
-                verdict = self._judge(current, rows, held)
-                current = current._replace(score=verdict.loss, verdict=verdict)
-            if current.score < bar:
-                last_progress, bar = steps, current.score - TOLERANCE * rows.num_outputs**0.5
-            if current.score < best.score or current.verdict is None:
+                validation = self._validate(current, rows, held)
+                current = current._replace(score=validation.loss, validation=validation)
+            if current.score < threshold:
+                last_progress, threshold = steps, current.score - TOLERANCE * rows.num_outputs**0.5
+            if current.score < best.score or current.validation is None:
                 best = current
                 self.best = best if is_first else self.best
         return best
@@ -144,19 +148,19 @@ class Training:
             self.rows.size // learner.batch_size,
         )
         count = min(count, learner.max_steps, learner.max_final_steps)
-        rates = torch.linspace(learner.warmed(self.best.steps) * learner.final_rate, 0, count + 1)[:-1]
+        rates = torch.linspace(learner.warmup_factor(self.best.steps) * learner.final_rate, 0, count + 1)[:-1]
         for part in rates.split(learner.period):
             self._period(self.rows, batches, part.tolist())
         final = self.best._replace(state=self._state())
-        if learner.overfits and self._held is not None and self.best.verdict is not None:
+        if learner.overfits and self._held is not None and self.best.validation is not None:
             with seeded(0):
-                if self.best.verdict.beats(self._judge(final, self.rows, self._held)):
+                if self.best.validation.beats(self._validate(final, self.rows, self._held)):
                     return  # it has trained on those rows, and yet does worse on them
         self.best = final
 
     def _begin(self, rows: Rows, weight: float, is_final: bool = False) -> Iterator[Rows]:
         self.learner.set_kl_weight(weight)
-        self.learner.use(rows, is_final)
+        self.learner.begin_stage(rows, is_final)
         self._good = self.best.state
         self._restart(rows)
         return rows.batches(self.learner.batch_size)
@@ -192,7 +196,8 @@ class Training:
         sums = {parameter: torch.zeros_like(parameter) for parameter in named.values()}
         for rate in rates:
             self.learner.zero_grad()
-            loss = self.learner.loss(next(batches).to(self.learner.device), rows.size, self._num_data)
+            objective = self.learner.objective(next(batches).to(self.learner.device), rows.size)
+            loss = -objective * rows.size / self._num_data  # per unit of weight
             loss.backward()
             if not torch.stack([loss, *(p.grad.sum() for p in sums if p.grad is not None)]).isfinite().all():
                 raise FloatingPointError("the loss or its gradient is not finite")
@@ -224,9 +229,8 @@ class Training:
             learner.condition(rows)
         return learner.eval()
 
-    def _judge(self, checkpoint: Checkpoint, rows: Rows, held: Rows) -> Verdict:
+    def _validate(self, checkpoint: Checkpoint, rows: Rows, held: Rows) -> ValidationResult:
         learner = self._ready(checkpoint, rows)
-        count = min(learner.judging_draws, stored_draws(learner) or learner.judging_draws)
+        count = min(learner.validation_draws, stored_draws(learner) or learner.validation_draws)
         prediction = predict(learner.model, held.x.to(learner.device), num_draws=count)
-        latent = moments_of(prediction, learner.route == "dense")
-        return judge(latent, held, isinstance(learner.likelihood, BernoulliLikelihood))
+        return validate(outputs_last(prediction), held, learner.likelihood.cpu())

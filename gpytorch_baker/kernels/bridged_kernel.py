@@ -8,11 +8,12 @@ from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor, nn
 
-from .._checks import check_columns, check_count, warn_if_unscaled
-from .._data import checked_input, fit_to, location_and_spread, set_constrained
-from .._host import own_batch_shape
-from .._structure import starting_lengthscale
+from .._utils.checks import check_columns, check_count, warn_if_unscaled
+from .._utils.host import own_batch_shape
+from .._utils.parameters import fit_to, location_and_spread, set_constrained
+from .._utils.precision import checked_input
 from ..bridge import Bridge, KLTerms, bridges
+from ..linalg.periodogram import starting_lengthscale
 
 KERNEL_KEYWORDS = ("ard_num_dims", "batch_shape", "active_dims", "lengthscale_prior", "lengthscale_constraint")
 

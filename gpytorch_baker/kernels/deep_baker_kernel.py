@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count
+from .._utils.checks import check_count
 from ..bridge import Bridge
 from .bridged_kernel import take_kernel_keywords
 from .feature_kernel import FeatureKernel, fourier_features

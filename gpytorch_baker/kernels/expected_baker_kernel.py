@@ -29,7 +29,8 @@ class NormalBridge(Bridge):
         """The means and standard deviations, shaped as a draw, and the correlations, ``batch_shape x shape``."""
         mean = self._scaled(self.noise if self.loc is None else self.loc, prior_scale)
         if self.training and mean.requires_grad:
-            mean.register_hook(self._on_gradient)
+            self._monitor.watch_frequencies(mean)
+            self.mark_used(mean)
         copula = self.copula
         rho = (
             copula.rho if isinstance(copula, GaussianCopula) else self.noise.select(self.pair_dim, 0) + self.stationary

@@ -8,11 +8,11 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._data import full_precision
-from .._host import for_any_gpytorch, is_same_view
+from .._utils.host import for_any_gpytorch, is_same_view
+from .._utils.precision import full_precision
 from ..bridge import bridges
-from ..operators import FeatureOperator, PosteriorOperator
-from ..weight_space import Weights, condition, noise_of
+from ..linalg.operators import FeatureOperator, PosteriorOperator
+from ..linalg.weight_space import Weights, condition, noise_of
 from .bridged_kernel import BridgedKernel
 
 

@@ -3,11 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count
-from .._data import location_and_spread, set_constrained
-from .._structure import find_lines, regression_pair
+from .._utils.checks import check_count
+from .._utils.parameters import location_and_spread, set_constrained
 from ..bridge import Bridge
 from ..copulas import Copula
+from ..linalg.periodogram import find_lines, regression_pair
 from .bridged_kernel import BridgedKernel, take_kernel_keywords
 
 MAX_LINES = 8

@@ -5,14 +5,16 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from .._checks import check_count
-from .._data import fit_to, full_precision, location_and_spread, set_constrained
+from .._utils.checks import check_count
+from .._utils.parameters import fit_to, location_and_spread, set_constrained
+from .._utils.precision import full_precision
 from ..bridge import Bridge
+from ..linalg.kernel_matrices import call_kernel
 from .bridged_kernel import BridgedKernel, take_kernel_keywords
 from .feature_kernel import fourier_features, is_same_input
 
-GAIN = 0.2  # the unit of the displacement, in standard deviations of the inputs: it sets the size of a step
-REACH = 0.7  # the warp's first lengthscale, in the same unit and per square root of a dimension
+DISPLACEMENT_UNIT = 0.2  # in standard deviations of the inputs; it sets how far one step of Adam moves them
+FIRST_LENGTHSCALE = 0.7  # of the warp, in standard deviations of the inputs times the root of their dimension
 
 
 class WarpedBaKerKernel(BridgedKernel):
@@ -21,8 +23,8 @@ class WarpedBaKerKernel(BridgedKernel):
     .. math:: k(x, y) = k_\text{base}(u(x), u(y)), \qquad u(x) = x + \Phi(x) A
 
     :math:`\Phi` is the mapping of :class:`BaKerKernel`, and :math:`A` is learned. :math:`A` starts at zero, so the
-    kernel starts as its base, and moves away only as far as the data pay for the KL of the frequencies. This kernel's
-    own ``lengthscale`` is that of the warp.
+    kernel starts as its base, and moves away only where the gain in likelihood exceeds the KL of the frequencies. This
+    kernel's own ``lengthscale`` is that of the warp.
 
     :param base_kernel: A kernel on ``num_dims`` columns.
     :param num_dims: The number of (active) input columns.
@@ -36,6 +38,7 @@ class WarpedBaKerKernel(BridgedKernel):
     """
 
     spread: Tensor
+    uses_call_kernel = True
 
     def __init__(
         self, base_kernel: Kernel, num_dims: int, *, num_pairs: int = 8, initial_scale: float = 0.01, **options: Any
@@ -54,12 +57,12 @@ class WarpedBaKerKernel(BridgedKernel):
     @property
     def displacement(self) -> Tensor:
         """:math:`A`, in the units of the inputs: ``batch_shape x 2M x num_dims``."""
-        return self.raw_displacement * self.spread * GAIN
+        return self.raw_displacement * self.spread * DISPLACEMENT_UNIT
 
     def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
         super().initialize_from_inputs(x, None)
         self.spread = fit_to(location_and_spread(x)[1], self.spread).clone()
-        set_constrained(self, "lengthscale", REACH * self.spread * self.num_dims**0.5)
+        set_constrained(self, "lengthscale", FIRST_LENGTHSCALE * self.spread * self.num_dims**0.5)
         self.raw_displacement.data.zero_()
 
     def warp(self, x: Tensor) -> Tensor:
@@ -77,8 +80,7 @@ class WarpedBaKerKernel(BridgedKernel):
         first = self._warp(x1)
         second = first if is_same_input(x1, x2) else self._warp(x2)
         with full_precision():
-            covariance = self.base_kernel(first, second, diag=diag, **params)
-            return covariance if diag else covariance.evaluate_kernel()
+            return call_kernel(self.base_kernel, first, second, diag, **params)
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return self.base_kernel.num_outputs_per_input(x1, x2)

@@ -1,17 +1,21 @@
 import copy
 import functools
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import gpytorch
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count
-from .._data import row_dim
-from .._gradients import GradientSum
-from .._host import BatchNorm, VariationalDistribution, replace_other_terms
-from ..bridge import Bridge, bridges
+from .._utils.backward import reenter_in_backward
+from .._utils.checks import check_count
+from .._utils.gradients import GradientSum
+from .._utils.host import BatchNorm, VariationalDistribution, replace_other_terms
+from .._utils.rows import row_dim
+from ..bridge import Bridge
+from ..draws import DrawSet, RandomModule
+from ..draws.sets import using_each
 
 
 class MonteCarloObjective(nn.Module):
@@ -68,71 +72,86 @@ class MonteCarloObjective(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor, **kwargs: Any) -> Tensor:
         """The mean of ``objective(model(x), y, **kwargs)`` over the draws."""
-        noise = {bridge: bridge.draw_set(self.num_draws) for bridge in bridges(self.objective) if bridge.is_random}
-        scores = [bridge.log_prob_of(draws) for bridge, draws in noise.items() if bridge.gradient == "score"]
-        gradients = GradientSum()
-
-        def settle(value: Tensor) -> Tensor:
-            if not self.low_memory:
-                return value
-            if value.dim():
-                raise ValueError("low_memory=True needs a scalar objective, and this is a batch. Leave it out.")
-            gradients.add([value], [torch.full_like(value, 1 / self.num_draws)])
-            return value.detach()
-
+        draws, gradients = DrawSet(self.objective, self.num_draws), GradientSum()
         if self.parallel:
-            values = self._in_parallel(noise, x, y, kwargs)
+            values = self._in_parallel(draws, x, y, kwargs)
         else:
-            each = ({bridge: draws[k] for bridge, draws in noise.items()} for k in range(self.num_draws))
-            values = torch.stack([settle(self._evaluate(draw, x, y, kwargs)) for draw in each])
-        if not scores:
-            return gradients.attach(values.mean(0))
+            values = torch.stack([self._in_turn(draws, k, gradients, x, y, kwargs) for k in range(self.num_draws)])
+        value = gradients.attach(self._with_scores(values, draws, x, y, kwargs).mean(0))
+        for module in draws.modules:
+            module.mark_used(value)
+        return value
 
+    def _with_scores(self, values: Tensor, draws: DrawSet, x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """``values``, plus terms of value zero that carry the score-function gradients."""
+        pairs = list(zip(draws.modules, draws.draws, strict=True))
+        scores = [m.log_prob_of(noise) for m, noise in pairs if isinstance(m, Bridge) and m.gradient == "score"]
+        if not scores:
+            return values
         signal = values.detach()
         if self.control_variates and self.num_draws > 1:
             signal = (signal - signal.mean(0)) * self.num_draws / (self.num_draws - 1)
         elif self.control_variates:
+            centre = [0 * each[0] if isinstance(module, Bridge) else each[0] for module, each in pairs]
             with torch.no_grad():
                 signal = signal - self._evaluate(
-                    {bridge: 0 * draws[0] for bridge, draws in noise.items()}, x, y, kwargs
+                    lambda: using_each(draws.modules, centre), self.objective, x, y, kwargs
                 )
         for score in scores:
             if score.shape != values.shape:  # every member of this bridge may reach every value
                 score = score.reshape(self.num_draws, -1).sum(-1).view(-1, *[1] * (values.dim() - 1))
             values = values + signal * (score - score.detach())
-        return gradients.attach(values.mean(0))
+        return values
 
     def _evaluate(
-        self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any], objective: Any = None
+        self,
+        using: Callable[[], AbstractContextManager[None]],
+        objective: Any,
+        x: Tensor,
+        y: Tensor,
+        kwargs: dict[str, Any],
     ) -> Tensor:
-        objective = objective or self.objective
-        with ExitStack() as stack:
-            for bridge, draw in noise.items():
-                stack.enter_context(bridge.using(draw))
+        with using():
             output = objective.model(x)
             if not isinstance(output, Tensor) and y.size(-1) == 1 and output.event_shape[-1] != 1:
                 raise ValueError(f"y must have shape n for one output, but got {tuple(y.shape)}. Use y.squeeze(-1).")
-            if isinstance(self.objective, gpytorch.mlls.LeaveOneOutPseudoLikelihood):
+            if isinstance(objective, gpytorch.mlls.LeaveOneOutPseudoLikelihood):
                 y = y.expand_as(output.mean)  # it does not broadcast
-            return objective(output, y, **kwargs)
+            value = objective(output, y, **kwargs)
+        reenter_in_backward(value, using)
+        return value
 
-    def _in_parallel(self, noise: dict[Bridge, Tensor], x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    def _in_turn(
+        self, draws: DrawSet, index: int, gradients: GradientSum, x: Tensor, y: Tensor, kwargs: dict[str, Any]
+    ) -> Tensor:
+        value = self._evaluate(lambda: draws.using(index), self.objective, x, y, kwargs)
+        if not self.low_memory:
+            return value
+        if value.dim():
+            raise ValueError("low_memory=True needs a scalar objective, and this is a batch. Leave it out.")
+        gradients.add([value], [torch.full_like(value, 1 / self.num_draws)])
+        return value.detach()
+
+    def _in_parallel(self, draws: DrawSet, x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
         """Put the draws in front of every batch dimension, on the inputs and on the noise alike."""
+        if not draws.can_batch:
+            raise ValueError("A random module of this model takes one draw at a time. Use parallel=False.")
         x = x.unsqueeze(-1) if x.dim() == 1 else x
-        batched = (gpytorch.kernels.Kernel, gpytorch.means.Mean, VariationalDistribution, Bridge)
-        modules = [module for module in self.objective.modules() if isinstance(module, batched)]
+        batched = (gpytorch.kernels.Kernel, gpytorch.means.Mean, VariationalDistribution, RandomModule)
+        depths = {m: len(getattr(m, "batch_shape", ())) for m in self.objective.modules() if isinstance(m, batched)}
         input_depth = row_dim(self.objective.model, x)
-        depth = max([input_depth, *(len(getattr(module, "batch_shape", ())) for module in modules)])
+        depth = max([input_depth, *depths.values()])
 
-        def padded(draws: Tensor, num_batch_dims: int) -> Tensor:
-            return draws[(slice(None), *[None] * (depth - num_batch_dims))]
+        def padded(each: Tensor, num_batch_dims: int) -> Tensor:
+            return each[(slice(None), *[None] * (depth - num_batch_dims))]
 
-        noise = {bridge: padded(draws, len(bridge.batch_shape)) for bridge, draws in noise.items()}
+        noise = [padded(each, depths[module]) for module, each in zip(draws.modules, draws.draws, strict=True)]
         objective = copy.copy(self.objective)
         if isinstance(objective, gpytorch.mlls.ExactMarginalLogLikelihood):
             replace_other_terms(objective, functools.partial(_add_terms_to_each_draw, objective.model))
+        x = padded(x.expand(self.num_draws, *x.shape), input_depth)
         with gpytorch.settings.debug(False):  # an ExactGP would not know its training inputs
-            return self._evaluate(noise, padded(x.expand(self.num_draws, *x.shape), input_depth), y, kwargs, objective)
+            return self._evaluate(lambda: using_each(draws.modules, noise), objective, x, y, kwargs)
 
 
 def _add_terms_to_each_draw(model: gpytorch.Module, values: Tensor, params: tuple[Any, ...]) -> Tensor:

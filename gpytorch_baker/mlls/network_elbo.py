@@ -7,13 +7,14 @@ import torch
 from gpytorch import likelihoods
 from torch import Tensor, nn
 
-from .._checks import check_count, check_kl_weight, check_tensor
-from .._data import full_precision
-from .._host import GaussianLikelihoodBase, OneDimensionalLikelihood
-from .._ledger import Ledger, log_prior
+from .._utils.checks import check_count, check_kl_weight, check_tensor
+from .._utils.precision import full_precision
 from ..bridge import bridges
-from ..draws import RandomModule
-from ..likelihoods import label_log_probs, softmax_logits, task_noise
+from ..bridge.kl_term import KLMarker, log_prior
+from ..draws import RandomModule, clock
+from ..likelihoods import observation_model
+from ..likelihoods.classes import Classes
+from ..linalg.moments import Moments
 from ..nn.tempering import default_kl_weight
 
 _MAX_GRADIENTS_PER_STEP = 100
@@ -93,12 +94,28 @@ class NetworkELBO(gpytorch.Module):
             raise ValueError(f"The network's output needs a row for each point, but has shape {tuple(output.shape)}.")
         f = output.to(torch.promote_types(output.dtype, torch.float32))
         with full_precision():
-            fit = _log_prob(self.likelihood, f.unsqueeze(-1) if f.dim() == 1 else f, target, **kwargs).mean(-1)
+            fit = self._log_likelihood(f.unsqueeze(-1) if f.dim() == 1 else f, target, kwargs).mean(-1)
             kl = sum(bridge.kl_weight * bridge.kl_divergence() for bridge in bridges(self.model))
-            added = sum(term.loss() for term in self.added_loss_terms() if not isinstance(term, Ledger))
+            added = sum(term.loss() for term in self.added_loss_terms() if not isinstance(term, KLMarker))
             value = fit + (log_prior(self) - self.kl_factor * kl) / self.num_data - added
         self.warmup.watch(value)
         return value
+
+    def _log_likelihood(self, f: Tensor, y: Tensor, options: dict[str, Any]) -> Tensor:
+        """Of each row, ``... x B``, for outputs ``... x B x T``."""
+        if isinstance(self.likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+            noise = options.get("noise", self.likelihood.noise_covar.noise)
+            if noise.shape not in (f.shape[:-1], f.shape[-2:-1]):
+                raise ValueError(
+                    f"The noise has shape {tuple(noise.shape)}. Pass noise=, one for each of the batch's rows."
+                )
+        latent = Moments(f.unsqueeze(0), torch.zeros_like(f).unsqueeze(0))
+        model = observation_model(self.likelihood, latent, **options)
+        if options and not model.takes_options:
+            raise TypeError(f"A {type(self.likelihood).__name__} takes no {', '.join(options)}. Leave it out.")
+        if y.is_floating_point() and not isinstance(model, Classes):
+            check_tensor("target", y, f.dtype)
+        return model.log_likelihood(f, y)
 
 
 class Warmup(RandomModule):
@@ -129,9 +146,9 @@ class Warmup(RandomModule):
     def watch(self, objective: Tensor) -> None:
         if self.length and objective.requires_grad:
             objective.register_hook(self._on_gradient)
+            clock.watch(self, objective)
 
     def _on_gradient(self, _: Tensor) -> None:
-        self.spend()
         self._gradients += 1
         if self._gradients > _MAX_GRADIENTS_PER_STEP and self.progress < 1:
             self.warn_once(
@@ -142,58 +159,3 @@ class Warmup(RandomModule):
 
     def extra_repr(self) -> str:
         return f"step {self.steps} of {self.length}"
-
-
-def _log_prob(likelihood: likelihoods.Likelihood, f: Tensor, y: Tensor, **kwargs: Any) -> Tensor:
-    """The log likelihood of each row, ``... x B``, for outputs ``... x B x T``."""
-    is_softmax = isinstance(likelihood, likelihoods.SoftmaxLikelihood)
-    is_probit = type(likelihood).forward is likelihoods.BernoulliLikelihood.forward
-    is_multitask = isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood)
-    if kwargs and (is_softmax or is_probit or is_multitask or isinstance(likelihood, likelihoods.GaussianLikelihood)):
-        raise TypeError(f"A {type(likelihood).__name__} takes no {', '.join(kwargs)}. Leave it out.")
-    if isinstance(likelihood, (GaussianLikelihoodBase, OneDimensionalLikelihood)):
-        expected = likelihood.num_tasks if is_multitask else 1
-        if f.size(-1) != expected:
-            raise ValueError(
-                f"The network has {f.size(-1)} outputs, but its {type(likelihood).__name__} takes {expected}. For "
-                "several outputs use a MultitaskGaussianLikelihood or a SoftmaxLikelihood of that size."
-            )
-
-    if is_softmax:
-        return _pick(softmax_logits(likelihood, f).log_softmax(-1), y)
-    if is_probit:
-        return _pick(torch.special.log_ndtr(torch.cat([-f, f], -1)), y)
-    y = check_tensor("target", y, f.dtype) if y.is_floating_point() else y.to(f.dtype)
-    if is_multitask:  # its forward would drop the correlations between the tasks' noise, which predict uses
-        _check_target(y, f.shape if f.size(-1) > 1 else f.shape[:-1], 2 if f.size(-1) > 1 else 1)
-        return torch.distributions.MultivariateNormal(f, task_noise(likelihood, f)).log_prob(
-            y if f.size(-1) > 1 else y.unsqueeze(-1)
-        )
-
-    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
-        noise = kwargs.get("noise", likelihood.noise_covar.noise)
-        if noise.shape not in (f.shape[:-1], f.shape[-2:-1]):
-            raise ValueError(
-                f"The noise has shape {tuple(noise.shape)}. Pass noise=, one for each of the batch's rows."
-            )
-    given = likelihood.forward(f.squeeze(-1), **kwargs)
-    if given.batch_shape != f.shape[:-1]:
-        raise ValueError(
-            f"The likelihood must give one distribution per row, {tuple(f.shape[:-1])}, but gave "
-            f"{tuple(given.batch_shape)}. Check its batch_shape, and wrap several outputs in Independent."
-        )
-    _check_target(y, given.batch_shape + given.event_shape, 1 + len(given.event_shape))
-    return given.log_prob(y)
-
-
-def _pick(log_probs: Tensor, y: Tensor) -> Tensor:
-    _check_target(y, log_probs.shape[:-1], 1)
-    return label_log_probs(log_probs, y, "target")
-
-
-def _check_target(y: Tensor, shape: torch.Size, min_dims: int) -> None:
-    if y.dim() < min_dims or y.shape != shape[-y.dim() :]:
-        raise ValueError(
-            f"target must have shape {tuple(shape[-min_dims:])}, one for each row of the output, but got "
-            f"{tuple(y.shape)}. Give one output, or class labels, as a vector."
-        )

@@ -5,11 +5,11 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
-from .._gradients import GradientSum
-from .._host import add_other_terms
-from .._rows import ChunkedGP
-from ..distributed import add_across_ranks
-from ..normal_equations import Solution
+from .._utils.chunks import ChunkedGP
+from .._utils.gradients import GradientSum
+from .._utils.host import add_other_terms
+from .._utils.ranks import add_across_ranks
+from ..linalg.normal_equations import Solution
 
 
 class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
@@ -18,7 +18,7 @@ class StreamingMarginalLogLikelihood(ExactMarginalLogLikelihood):
     .. math:: \big( \log N(y \mid m, \Phi \Phi^T + D) + \log p(\theta) - KL \big) / n
 
     Call it with no arguments. One pass over the rows gives the value, and a second the gradient, which ``backward``
-    then only hands on (so there are no second derivatives). Under ``torch.no_grad`` the second pass is left out.
+    then only passes on (so there are no second derivatives). Under ``torch.no_grad`` the second pass is left out.
 
     >>> from gpytorch.likelihoods import GaussianLikelihood
     >>> from gpytorch_baker.kernels import BaKerKernel

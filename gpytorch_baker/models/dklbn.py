@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -5,12 +6,20 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean
 from gpytorch.models import ApproximateGP
-from gpytorch.variational import CholeskyVariationalDistribution
+from gpytorch.variational import CholeskyVariationalDistribution, VariationalStrategy
 from torch import Tensor, nn
 
-from .._checks import check_count, check_option
-from .._data import full_precision, takes_indices
+from .._utils.checks import check_count, check_option
+from .._utils.host import reset_variational_distribution
+from .._utils.parameters import location_and_spread
+from .._utils.precision import full_precision
+from .._utils.protocols import inherits
+from .._utils.rows import run_kernels, takes_indices
+from ..initialization.inputs import spread_points
 from ..nn import BatchNormExtractor
+from ..posteriors import InducingPosterior, ModelPosterior, Posterior
+from ..posteriors.variational import latent_strategy, prediction_rule
+from . import start
 from .precision import in_full_precision
 from .strategies import HeadStrategy, MultitaskHeadStrategy
 
@@ -21,6 +30,19 @@ def check_extractor(extractor: Any) -> None:
             f"extractor must be a BatchNormExtractor, but got {type(extractor).__name__}. "
             "Wrap the network: BatchNormExtractor(network, num_features=...)."
         )
+
+
+class DeepKernelPosterior(InducingPosterior):
+    """The posterior of a :class:`DKLBN`: that of its GP, at the features."""
+
+    def inducing_points(self) -> Tensor:
+        points = super().inducing_points()
+        return self.model.extractor(points) if self.model.inducing_space == "input" else points
+
+    def latent(self, x: Tensor, is_joint: bool) -> tuple[Tensor, Tensor]:
+        features = self.model.extractor(x.unsqueeze(-1) if x.dim() == 1 else x)
+        is_batch = self.model.num_outputs > 1 and features.dim() > 2
+        return super().latent(features.unsqueeze(-3) if is_batch else features, is_joint)
 
 
 class DKLBN(ApproximateGP):
@@ -92,6 +114,42 @@ class DKLBN(ApproximateGP):
 
     def row_dim(self, x: Tensor) -> int:
         return self.extractor.row_dim(x)
+
+    def start_actions(self) -> dict[nn.Module, Callable[[Tensor], None]]:
+        """Inducing points in input space are spread over the inputs, and not over the features."""
+        if self.inducing_space != "input":
+            return {}
+        points, extractor = self.base_strategy.inducing_points, self.extractor
+        return {
+            extractor: lambda x: spread_points(points, x.flatten(len(extractor.leading_shape(x)))),
+            self.base_strategy: lambda features: run_kernels(self.forward(features)),
+        }
+
+    def complete_start(self, x: Tensor, y: Tensor, is_regression: bool, likelihood: nn.Module | None) -> None:
+        """Fit q(u) to the targets. For labels, first allow confident logits."""
+        targets = y.double() if is_regression else start.latent_targets(y, self.num_outputs, likelihood)
+        if targets is None or targets.shape[1:] != (self.num_outputs,) or self.row_dim(x) != 0:
+            return
+        if not is_regression:
+            start.widen_for_logits(self.covar_module)
+        noise = location_and_spread(y)[1].squeeze().square() if is_regression else targets.new_tensor(start.NOISE)
+        strategy = self.base_strategy
+        if self.inducing_space == "input":
+            features, points = self.extractor(x, strategy.inducing_points)
+        else:
+            features, points = self.extractor(x), strategy.inducing_points
+        reset_variational_distribution(strategy, start.fitted_distribution(strategy, points, features, targets, noise))
+
+    def build_posterior(self) -> Posterior:
+        """The posterior under the current draw. A subclass with a ``__call__`` of its own is called as it is."""
+        is_plain = inherits(self, DKLBN, "__call__") and prediction_rule(latent_strategy(self)) is VariationalStrategy
+        return DeepKernelPosterior(self) if is_plain else ModelPosterior(self)
+
+    def can_drop_extractor(self) -> bool:
+        return inherits(self, DKLBN, "__call__") and self.extractor.has_first_draws
+
+    def head_depends_on_extractor(self) -> bool:
+        return self.inducing_space == "input"
 
     def drop_extractor(self) -> None:
         """Turn a private copy into a GP that takes features, under the extractor's current draw."""

@@ -8,9 +8,13 @@ from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from .._checks import check_tensor
-from .._data import full_precision, is_autocast_on
+from .._utils.checks import check_tensor
+from .._utils.precision import full_precision, is_autocast_on
+from .._utils.protocols import inherits
+from ..likelihoods.observations import observation_model_type
 from ..nn import BatchNormExtractor
+from ..posteriors import ModelPosterior, Posterior
+from ..posteriors.exact import exact_posterior
 from .dklbn import check_extractor
 from .precision import in_full_precision
 
@@ -74,6 +78,17 @@ class ExactDKLBN(ExactGP):
 
     def set_train_data(self, inputs: Any = None, targets: Tensor | None = None, strict: bool = True) -> None:
         super().set_train_data(self.as_rows(inputs) if isinstance(inputs, Tensor) else inputs, targets, strict)
+
+    def build_posterior(self) -> Posterior:
+        """The posterior under the current draw. A subclass with a ``__call__`` of its own is called as it is."""
+        return exact_posterior(self) if inherits(self, ExactDKLBN, "__call__") else ModelPosterior(self)
+
+    def can_drop_extractor(self) -> bool:
+        reads_inputs = observation_model_type(self.likelihood).reads_inputs(self.likelihood)
+        return inherits(self, ExactDKLBN, "__call__", "forward") and self.extractor.has_first_draws and not reads_inputs
+
+    def head_depends_on_extractor(self) -> bool:
+        return True
 
     def drop_extractor(self) -> None:
         """Turn a private copy into a GP that takes features, under the extractor's current draw."""

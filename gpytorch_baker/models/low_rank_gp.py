@@ -11,13 +11,17 @@ from gpytorch.means import ConstantMean, Mean
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._checks import check_count, check_tensor
-from .._host import replicate
-from .._rows import Chunk, ChunkedGP, Stream, array_chunks, check_shapes
-from ..distributed import add_across_ranks, check_process_group, synchronize
-from ..normal_equations import Solution, Sums, solve, sums_of
-from ..operators import PosteriorOperator, features_of
-from ..weight_space import Weights, condition
+from .._utils.checks import check_count, check_tensor
+from .._utils.chunks import Chunk, ChunkedGP, Stream, array_chunks, check_shapes
+from .._utils.host import replicate
+from .._utils.ranks import add_across_ranks, check_process_group
+from ..draws.sets import synchronize
+from ..likelihoods.gaussian import Gaussian, noise_covariance
+from ..linalg.kernel_matrices import features_of
+from ..linalg.normal_equations import Solution, Sums, solve, sums_of
+from ..linalg.operators import PosteriorOperator
+from ..linalg.weight_space import Weights, condition
+from ..posteriors import Posterior, WeightPosterior
 
 
 class LowRankGP(ChunkedGP):
@@ -91,8 +95,7 @@ class LowRankGP(ChunkedGP):
                 yield Chunk(*(part if part is None else part.to(device) for part in chunk))  # type: ignore[arg-type]
 
     def _features(self, x: Tensor) -> Tensor:
-        with settings.lazily_evaluate_kernels(True):
-            features = features_of(self.covar_module(x))
+        features = features_of(self.covar_module(x))
         if features is None:
             raise TypeError(
                 "LowRankGP needs a kernel with finitely many features: a scaled sum of BaKerKernel, DeepBaKerKernel, "
@@ -104,6 +107,8 @@ class LowRankGP(ChunkedGP):
         """The features, the residuals from the mean, and the noise variances of some rows."""
         features = self._features(chunk.x)
         residual = chunk.y.to(features.dtype) - self.mean_module(chunk.x).reshape(len(chunk.y))
+        if chunk.noise is None and Gaussian.reads_inputs(self.likelihood):
+            return features, residual, noise_covariance(self.likelihood, residual, [chunk.x]).diagonal()
         if chunk.noise is None:
             return features, residual, self.likelihood.noise.expand_as(residual)
         if not (check_tensor("The known noise", chunk.noise) > 0).all():
@@ -128,9 +133,14 @@ class LowRankGP(ChunkedGP):
     def weights(self) -> Weights:
         """The posterior of the feature weights under the current draw. It is kept until the caches are cleared."""
         if self._weights is None or self.training:
-            solution = self.solve()
-            self._weights = Weights.from_precision(solution.alpha, solution.factor)
+            self._weights = Weights.of(self.solve())
         return self._weights
+
+    def build_posterior(self) -> Posterior:
+        """The posterior of the weights under the current draw. This private copy then lets go of its rows."""
+        posterior = WeightPosterior(self, self.weights())
+        self.stream = self.train_inputs = self.train_targets = self._weights = None
+        return posterior
 
     def _clear_cache(self) -> None:
         super()._clear_cache()

@@ -6,7 +6,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from torch import Tensor
 from torch.distributions.utils import lazy_property
 
-from .._data import full_precision, is_autocast_on
+from .._utils.precision import full_precision, is_autocast_on
 
 
 class FullPrecisionNormal(MultivariateNormal):

@@ -1,4 +1,4 @@
-"""A start for a DKL-BN model's head from which an optimizer with small steps gets somewhere.
+"""The start of a DKL-BN model's GP: q(u) is fitted to the targets.
 
 Adam moves each parameter by about its learning rate per step. From the prior, it is long before the variational mean
 can follow the targets, and until then the network gets little gradient.
@@ -6,18 +6,25 @@ can follow the targets, and until then the network gets little gradient.
 
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import BernoulliLikelihood, SoftmaxLikelihood
+from linear_operator.operators import DiagLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from ..operators import dense_float64, identity_plus_cholesky
+from .._utils.parameters import set_constrained
+from ..initialization.inputs import DISTANCE_KERNELS
+from ..initialization.targets import set_variance
+from ..kernels.bridged_kernel import BridgedKernel
+from ..linalg.kernel_matrices import dense_float64
+from ..linalg.weight_space import condition
 from .strategies import HeadStrategy
 
 OUTPUTSCALE = 100.0  # the prior variance of a logit
-REACH = 4.0  # a factor on the lengthscale, so that few inducing points still explain most of that variance
+LENGTHSCALE_FACTOR = 4.0  # so that few inducing points still explain most of that variance
 MARGIN = 5.0  # how far the right class's logit should lead
-NOISE = 10.0  # the variance with which such a target is trusted
+NOISE = 10.0  # the noise variance of such a target
 
 
 def latent_targets(y: Tensor, num_outputs: int, likelihood: nn.Module | None) -> Tensor | None:
@@ -57,7 +64,13 @@ def fitted_distribution(
     factor = psd_safe_cholesky(dense_float64(covariance[..., :size, :size].add_jitter(strategy.jitter_val)))
     whitened = torch.linalg.solve_triangular(factor, dense_float64(covariance[..., :size, size:]), upper=False)
     residual = targets.mT.squeeze(0) - prior.mean[..., size:]
-    noise = noise[..., None, None]
-    spread = torch.cholesky_inverse(identity_plus_cholesky(whitened @ whitened.mT / noise))
-    mean = (spread @ (whitened @ residual.unsqueeze(-1)) / noise).squeeze(-1)
-    return MultivariateNormal(mean, spread.expand(*mean.shape, size))
+    mean, root = condition(whitened.mT, residual, DiagLinearOperator(noise.unsqueeze(-1).expand(residual.shape)))
+    return MultivariateNormal(mean.squeeze(-1), (root @ root.mT).expand(*mean.shape[:-1], size))
+
+
+def widen_for_logits(kernel: Kernel) -> None:
+    """Give ``kernel`` the variance that confident logits need, and a lengthscale to match."""
+    if set_variance(kernel, torch.tensor(OUTPUTSCALE, dtype=torch.float64)):
+        for part in kernel.modules():
+            if isinstance(part, (*DISTANCE_KERNELS, BridgedKernel)) and part.has_lengthscale:
+                set_constrained(part, "lengthscale", LENGTHSCALE_FACTOR * part.lengthscale)

@@ -6,7 +6,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import ScaleKernel
 from torch import Tensor
 
-from .._data import full_precision
+from .._utils.precision import full_precision
 from ..variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
 
 RELATIVE_JITTER = 1e-5
@@ -14,6 +14,8 @@ RELATIVE_JITTER = 1e-5
 
 class HeadStrategy(CopulaVariationalStrategy):
     """Works on features. If its inducing points are inputs, each call brings their ``inducing_features``."""
+
+    keeps_base_prediction = True
 
     @property
     def jitter_val(self) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .._checks import check_count
+from .._utils.checks import check_count
 from .standardize import Standardize
 
 

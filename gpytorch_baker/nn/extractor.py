@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from .._checks import check_count, dtype_of
-from .._data import backbone_precision, checked_input, fingerprint, takes_indices
-from .._host import BatchNorm
-from ..draws import RandomModule
+from .._utils.backward import reenter_in_backward
+from .._utils.checks import check_count, dtype_of
+from .._utils.host import BatchNorm, has_forward_hooks, is_traced, replicate, with_tensors
+from .._utils.parameters import fingerprint
+from .._utils.precision import backbone_precision, checked_input
+from .._utils.protocols import inherits
+from .._utils.rows import takes_indices
+from ..draws import RandomModule, random_modules
 from . import architectures
-from .passengers import Passengers
+from .inducing import LeadingRowStatistics
 from .spectral import SpectralBound
 from .stacked import StackedNetwork, can_stack
 from .standardize import Standardize
@@ -119,6 +122,9 @@ class BatchNormExtractor(RandomModule):
     def redraw(self, seed: int, index: int | None = None) -> None:
         self._index = (self._index + 1 if index is None else index) % self.num_draws
 
+    def end_draw(self) -> None:
+        """In training, each minibatch is a new draw already."""
+
     def hold(self) -> None:
         if not self._held:
             self.note_frozen_layers()
@@ -164,7 +170,7 @@ class BatchNormExtractor(RandomModule):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.note_frozen_layers()
-        own = self._frozen  # loading freezes what was frozen then, and thaws nothing
+        own = self._frozen  # loading freezes the layers that were frozen then, and unfreezes none
         super()._load_from_state_dict(*args, **kwargs)
         self._frozen = {name for name, drawn in zip(self.norm_layers(), self.drawn.tolist(), strict=True) if not drawn}
         self._set_frozen(self._frozen | own)
@@ -209,21 +215,29 @@ class BatchNormExtractor(RandomModule):
     def row_dim(self, x: Tensor) -> int:
         return len(self.leading_shape(x)) - 1
 
-    def forward(self, x: Tensor, passengers: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, passengers: Tensor | None = None, *, inducing_inputs: Tensor | None = None) -> Any:
         """Map ``... x n x input_shape`` to ``... x n x num_features``.
 
-        :param passengers: More inputs, such as inducing points, that go through the network in the same pass but do
-            not enter its statistics. Their features are then returned too, as the second of a pair.
+        :param inducing_inputs: More inputs, which go through the network in the same pass but do not enter its
+            statistics. Their features are then returned too, as the second of a pair.
+        :param passengers: The same, under its name in release 0.2.
         """
+        inducing_inputs = passengers if inducing_inputs is None else inducing_inputs
         rows = self._rows(x)
         num_rows = rows.size(0)  # len would fix the batch size of an exported graph
-        joined = rows if passengers is None else torch.cat([rows, self._rows(passengers)])
+        joined = rows if inducing_inputs is None else torch.cat([rows, self._rows(inducing_inputs)])
         with backbone_precision():
             output = self._on_batch_statistics(joined, num_rows) if self.training else self._on_current_draw(joined)
         features = self._checked(output, joined.size(0))
         self._input_ndim = rows.dim() - 1
         own = features[:num_rows].reshape(*self.leading_shape(x), self.num_features)
-        return own if passengers is None else (own, features[num_rows:])
+        return own if inducing_inputs is None else (own, features[num_rows:])
+
+    @property
+    def has_first_draws(self) -> bool:
+        """Whether :meth:`first_draws` equals a call under each draw: nothing else is random, and nothing is added."""
+        is_plain = inherits(self, BatchNormExtractor, "forward", "__call__", "redraw") and not has_forward_hooks(self)
+        return is_plain and random_modules(self) == [self]
 
     def first_draws(self, x: Tensor, num_draws: int) -> Tensor:
         """The features under the first stored draws, ``num_draws x ... x n x num_features``, of a held copy."""
@@ -250,9 +264,13 @@ class BatchNormExtractor(RandomModule):
             )
         return features.to(torch.promote_types(features.dtype, self.means.dtype))  # up from autocast's precision
 
-    def _run(self, rows: Tensor, statistics: dict[str, Tensor]) -> Any:
-        tensors = statistics if self.spectral is None else statistics | self.spectral(self.network)
-        return functional_call(self.network, tensors, (rows,), tie_weights=False) if tensors else self.network(rows)
+    def _run(self, network: nn.Module, rows: Tensor, statistics: dict[str, Tensor]) -> Any:
+        tensors = statistics if self.spectral is None else statistics | self.spectral(network)
+        with with_tensors(network, tensors):
+            output = network(rows)
+        if tensors and isinstance(output, Tensor) and not is_traced(output):
+            reenter_in_backward(output, lambda: with_tensors(network, tensors))
+        return output
 
     def _on_batch_statistics(self, rows: Tensor, num_data: int) -> Any:
         if num_data < 2:
@@ -267,8 +285,8 @@ class BatchNormExtractor(RandomModule):
             self._set_frozen({name for name, layer in layers.items() if not layer.training})
             if self.spectral is not None:
                 self.spectral.update(self.network)
-        with Passengers(num_data, len(rows)) if num_data < len(rows) else nullcontext():
-            return self._run(rows, {})
+        with LeadingRowStatistics(num_data, len(rows)) if num_data < len(rows) else nullcontext():
+            return self._run(self.network, rows, {})
 
     def _on_current_draw(self, rows: Tensor) -> Any:
         if not self._held:
@@ -286,7 +304,9 @@ class BatchNormExtractor(RandomModule):
             for name, pair in self._statistics().items()
             for field, values in zip(("running_mean", "running_var"), pair, strict=True)
         }
-        return [self._run(rows, {name: values[k] for name, values in buffers.items()}) for k in draws]
+        # Threads may share a held extractor, so the statistics are swapped in on a copy.
+        network = replicate(self.network, share_tensors=True) if self._held and not is_traced(rows) else self.network
+        return [self._run(network, rows, {name: values[k] for name, values in buffers.items()}) for k in draws]
 
     def _statistics(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Each layer's stored means and variances, ``num_draws x channels``."""

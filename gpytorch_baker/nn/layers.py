@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._checks import check_columns, check_count, check_option, check_positive
-from .._data import checked_input, full_precision
+from .._utils.checks import check_columns, check_count, check_option, check_positive
+from .._utils.precision import checked_input, full_precision
 from .tempering import LayerBridge
 
 Size2d = int | Sequence[int]
@@ -33,7 +33,7 @@ class BaKerLayer(nn.Module):
     def _check_shape(self, x: Tensor) -> None:
         raise NotImplementedError
 
-    def _waves(self, x: Tensor) -> Tensor:
+    def _cosines(self, x: Tensor) -> Tensor:
         """The sum of each unit's cosines. A stationary unit has one."""
         raise NotImplementedError
 
@@ -42,7 +42,10 @@ class BaKerLayer(nn.Module):
         self._check_shape(x)
         with full_precision():
             factor = self.amplitude * (2 if self.bridge.stationary else 1)
-            return self._waves(x) if factor == 1 else factor * self._waves(x)
+            output = self._cosines(x) if factor == 1 else factor * self._cosines(x)
+        if self.bridge.is_random and not any(parameter.requires_grad for parameter in self.bridge.parameters()):
+            self.bridge.mark_used(output)  # no gradient reaches such frequencies, so they cannot tell who trains them
+        return output
 
 
 class BaKerLinear(BaKerLayer):
@@ -80,7 +83,7 @@ class BaKerLinear(BaKerLayer):
     def _check_shape(self, x: Tensor) -> None:
         check_columns(x, self.in_features, type(self).__name__)
 
-    def _waves(self, x: Tensor) -> Tensor:
+    def _cosines(self, x: Tensor) -> Tensor:
         frequencies = self.bridge(None)  # scaling the products is cheaper, as they are fewer
         products = (x @ frequencies.flatten(-3, -2).mT).unflatten(-1, frequencies.shape[-3:-1])
         return self.phase[..., None, None, :].add(products, alpha=self.prior_scale).cos().sum(-2)
@@ -146,7 +149,7 @@ class BaKerConv2d(BaKerLayer):
                     f"{x.size(-2)} x {x.size(-1)}. Use more padding or a smaller kernel."
                 )
 
-    def _waves(self, x: Tensor) -> Tensor:
+    def _cosines(self, x: Tensor) -> Tensor:
         pairs = self.bridge(self.prior_scale).transpose(-5, -4)  # a unit's filters side by side, and so in one group
         phases = self.phase.unsqueeze(-1).expand(*self.phase.shape, pairs.size(-4))
         angles = self._convolve(x, pairs.flatten(-5, -4), phases.flatten(-2))

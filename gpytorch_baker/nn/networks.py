@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_columns, check_count
-from .._data import checked_input, fit_to, full_precision, location_and_spread
+from .._utils.checks import check_columns, check_count
+from .._utils.parameters import fit_to, location_and_spread
+from .._utils.precision import checked_input, full_precision
 from .layers import BaKerConv2d, BaKerLinear
 from .standardize import Standardize
 

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._checks import check_positive
-from .._data import fingerprint, full_precision, seeded, takes_indices
-from .._host import BatchNorm, replicate
+from .._utils.checks import check_positive
+from .._utils.host import BatchNorm, replicate
+from .._utils.parameters import fingerprint
+from .._utils.precision import full_precision
+from .._utils.rows import takes_indices
+from .._utils.seeds import seeded
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 NUM_FIRST_ITERATIONS = 50

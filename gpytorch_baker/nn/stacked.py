@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from .._host import has_forward_hooks, is_traced
+from .._utils.host import has_forward_hooks, is_traced
 from .standardize import Standardize
 
 CHUNK_SIZE = 2**24  # a bound on the entries of a chunk's activations, so that they stay in the CPU's cache

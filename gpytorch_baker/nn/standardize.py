@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor, nn
 
-from .._checks import warn_if_unscaled
-from .._data import location_and_spread
+from .._utils.checks import warn_if_unscaled
+from .._utils.parameters import location_and_spread
 
 
 class Standardize(nn.Module):

@@ -1,15 +1,19 @@
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from .._checks import check_count, warn
-from .._data import Inputs, as_inputs, batch_inputs, evaluate, full_precision, is_stock_gp, row_dim, seeded
-from .._host import BatchNorm, clear_caches, replicate
-from ..draws import RandomModule, new_seed, random_modules
+from .._utils.checks import check_count, warn
+from .._utils.host import BatchNorm, clear_caches, replicate
+from .._utils.precision import full_precision
+from .._utils.rows import Inputs, as_inputs, batch_inputs, is_stock_gp, row_dim, run_kernels
+from .._utils.seeds import generator_for, new_seed, seeded
+from ..draws import RandomModule, random_modules
 from .extractor import BatchNormExtractor
 
 
@@ -45,10 +49,19 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     frequencies = [module for module in random_modules(replica) if not isinstance(module, BatchNormExtractor)]
     for module in random_modules(replica):
         RandomModule.hold(module)
-    with torch.no_grad(), full_precision(), seeded(check_count("seed", seed, minimum=0)):
-        for inputs in itertools.islice(_minibatches(model, x, batch_size), max(e.num_draws for e in extractors)):
+    # A DataLoader shuffles and augments with the global generator. Tensors need only a private one.
+    generator = torch.default_generator if isinstance(x, DataLoader) else generator_for(seed)
+    with (
+        torch.no_grad(),
+        full_precision(),
+        seeded(check_count("seed", seed, minimum=0)) if isinstance(x, DataLoader) else nullcontext(),
+    ):
+        batches = (
+            _loader_batches(model, x) if isinstance(x, DataLoader) else _minibatches(model, x, batch_size, generator)
+        )
+        for inputs in itertools.islice(batches, max(extractor.num_draws for extractor in extractors)):
             for module in frequencies:
-                module.redraw(new_seed())
+                module.redraw(new_seed(generator))
             _run(replica, inputs)
             for recorder in recorders:
                 recorder.finish_draw()
@@ -77,12 +90,10 @@ def _run(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Send the inputs through the model alone: a stock GP's ``__call__`` adds its training or inducing points."""
     if hasattr(model, "transform_inputs"):  # in eval mode, a BoTorch model's forward leaves this out
         inputs = tuple(map(model.transform_inputs, inputs))  # type: ignore[arg-type]
-    evaluate(model.forward(*inputs) if is_stock_gp(model) else model(*inputs))
+    run_kernels(model.forward(*inputs) if is_stock_gp(model) else model(*inputs))
 
 
-def _minibatches(model: nn.Module, x: Any, batch_size: int) -> Iterator[tuple[Tensor, ...]]:
-    if isinstance(x, torch.utils.data.DataLoader):
-        yield from _loader_batches(model, x)
+def _minibatches(model: nn.Module, x: Any, batch_size: int, generator: torch.Generator) -> Iterator[tuple[Tensor, ...]]:
     inputs = as_inputs(model, x, "x")
     dim = row_dim(model, inputs[0])
     num_rows = inputs[0].size(dim)
@@ -91,7 +102,7 @@ def _minibatches(model: nn.Module, x: Any, batch_size: int) -> Iterator[tuple[Te
     if num_rows <= batch_size:
         warn(f"batch_size={batch_size} takes in all {num_rows} rows, so all draws are equal. Use a smaller one.")
     while True:
-        rows = torch.randperm(num_rows, device="cpu")[:batch_size].to(inputs[0].device)
+        rows = torch.randperm(num_rows, generator=generator, device="cpu")[:batch_size].to(inputs[0].device)
         yield tuple(part.index_select(dim, rows) for part in inputs)
 
 
@@ -119,7 +130,7 @@ class _Recorder:
         self.layers = list(extractor.norm_layers().values())
         self.draws: list[Tensor] = []
         self.seen: dict[nn.Module, Tensor] = {}
-        self.has_run, self.num_passengers = False, 0
+        self.has_run, self.num_inducing = False, 0
         extractor.training = True
         extractor.register_forward_pre_hook(self._start, with_kwargs=True)
         for layer, is_drawn in zip(self.layers, extractor.drawn.tolist(), strict=True):
@@ -128,12 +139,12 @@ class _Recorder:
                 layer.register_forward_pre_hook(self._record)
 
     def _start(self, extractor: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
-        passengers = args[1] if len(args) > 1 else kwargs.get("passengers")
+        inducing = args[1] if len(args) > 1 else kwargs.get("inducing_inputs", kwargs.get("passengers"))
         self.has_run = True
-        self.num_passengers = 0 if passengers is None else extractor.leading_shape(passengers).numel()
+        self.num_inducing = 0 if inducing is None else extractor.leading_shape(inducing).numel()
 
     def _record(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        x = args[0][: len(args[0]) - self.num_passengers].to(self.extractor.means.dtype)
+        x = args[0][: len(args[0]) - self.num_inducing].to(self.extractor.means.dtype)
         variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
         moments = torch.stack([mean, variance])
         if not moments.isfinite().all():

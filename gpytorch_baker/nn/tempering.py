@@ -1,4 +1,4 @@
-"""How much KL a network can bear, and the warning when it was given more."""
+"""The default KL weight of a network, and the warning when too high a weight has collapsed its posterior."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import draws
-from .._checks import check_count
+from .._utils.checks import check_count
 from ..bridge import Bridge, bridges
+from ..draws import clock
 
 KL_BUDGET = 3.0
 COLLAPSED_SHARE = 0.1
@@ -51,7 +51,7 @@ class LayerBridge(Bridge):
                 "The posterior of a BaKer layer has collapsed onto its prior: its frequencies are noise, so the "
                 "network has lost what it learned. Train again with a smaller kl_weight (in front of a GP, call "
                 "gpytorch_baker.nn.temper(model, num_data) first).",
-                draws._spent,
+                clock.in_use(),
             )
 
     def _options(self) -> str:
@@ -61,7 +61,7 @@ class LayerBridge(Bridge):
 def default_kl_weight(model: nn.Module, num_data: int) -> float:
     """The weight of :func:`temper`, or 1 if every layer of ``model`` has been given a weight of its own."""
     layers = _bridges_with_kl(model)
-    return _bearable_weight(layers, num_data) if any(bridge.has_default_weight for bridge in layers) else 1.0
+    return _tempered_weight(layers, num_data) if any(bridge.has_default_weight for bridge in layers) else 1.0
 
 
 def temper(model: nn.Module, num_data: int) -> float:
@@ -78,7 +78,7 @@ def temper(model: nn.Module, num_data: int) -> float:
     0.03
     """
     layers = _bridges_with_kl(model)
-    weight = _bearable_weight(layers, num_data)
+    weight = _tempered_weight(layers, num_data)
     for bridge in layers:
         bridge.kl_weight = weight
     return weight
@@ -88,6 +88,6 @@ def _bridges_with_kl(model: nn.Module) -> list[LayerBridge]:
     return [b for b in bridges(model) if isinstance(b, LayerBridge) and b.posterior in ("full", "copula")]
 
 
-def _bearable_weight(layers: list[LayerBridge], num_data: int) -> float:
+def _tempered_weight(layers: list[LayerBridge], num_data: int) -> float:
     size = sum(bridge.shape.numel() * (1 if bridge.stationary else 2) for bridge in layers)
     return min(1.0, KL_BUDGET * check_count("num_data", num_data) / max(size, 1))

@@ -1,6 +1,7 @@
 """Predictions that average over draws."""
 
-from .frozen import Frozen, freeze, predict
+from .freezing import freeze, predict
+from .frozen import Frozen
 from .novelty import NoveltyScore
 from .prediction import Prediction
 

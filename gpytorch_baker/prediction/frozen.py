@@ -1,33 +1,35 @@
-"""K draws, held fixed."""
+"""A model under K fixed draws."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ExactGP
-from gpytorch.models.deep_gps import DeepGP
+from linear_operator import LinearOperator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._checks import check_count, check_option, check_tensor
-from .._data import Inputs, as_inputs, batch_inputs, full_precision, row_dim, seeded
-from .._host import BatchNorm, has_forward_hooks, is_traced, replicate
-from ..draws import hold, new_seed, random_modules, stored_draws
-from ..models import DKLBN, ExactDKLBN
-from ..nn import BatchNormExtractor
-from .exported import exported_moments, exported_observations
-from .observations import INPUT_FREE_LIKELIHOODS, observations_of
-from .posteriors import Moments, Posterior, WeightPosterior, posterior_of
+from .._utils.checks import check_count, check_option, check_tensor
+from .._utils.host import GaussianLikelihoodBase, is_traced
+from .._utils.moved import former_names
+from .._utils.precision import full_precision
+from .._utils.rows import Inputs, as_inputs, loader_inputs, row_dim
+from ..export.moments import exported_moments, exported_observations
+from ..export.tracing import folding_constants, is_export
+from ..likelihoods import ObservationModel, observation_model
+from ..likelihoods.gaussian import Gaussian
+from ..likelihoods.observations import observation_model_type
+from ..linalg.moments import Moments
+from ..posteriors import Posterior
 from .prediction import Prediction
-from .tracing import folding_constants, is_export
 
-DEFAULT_NUM_DRAWS = 32
+__getattr__ = former_names(__name__)
+
 DEFAULT_BATCH_SIZE = 512
 HEAD_BATCH_SIZE = 1024
 LATENT = ("mean", "variance", "stddev", "conditional_variance", "draw_variance", "draw_means", "draw_variances")
-OBSERVED = ("observed_variance", "probs", "draw_probs")
+OBSERVED = ("observed_mean", "observed_variance", "probs", "draw_probs")
 
 
 class Frozen(nn.Module):
@@ -80,7 +82,7 @@ class Frozen(nn.Module):
         with full_precision():
             inputs = as_inputs(self._model, x, "x")
             latent = self._moments(inputs)
-            return attrgetter(*names)(Prediction(observations_of(likelihood, latent, list(inputs), None)))
+            return attrgetter(*names)(Prediction(observation_model(likelihood, latent, inputs)))
 
     def _exported_members(self, names: tuple[str, ...], x: tuple[Tensor, ...], likelihood: nn.Module | None) -> Any:
         inputs = as_inputs(self._model, x, "x")
@@ -98,46 +100,79 @@ class Frozen(nn.Module):
         )
         return results if len(names) > 1 else results[0]
 
+    @torch.no_grad()
+    @full_precision()
     def predict(
         self, x: Inputs | Iterable[Any], *, batch_size: int | None = None, noise: Tensor | float | None = None
     ) -> Prediction:
         """The mixture at ``x``, without gradients. See :func:`predict`."""
         size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
-        with torch.no_grad(), full_precision(), seeded(0):
-            inputs = None if isinstance(x, DataLoader) else as_inputs(self._model, x, "x")  # type: ignore[arg-type]
-            batches = self._loaded(x) if inputs is None else [inputs]
-            pieces = [self._moments(chunk) for batch in batches for chunk in self._chunks(batch, size)]
-            if not pieces:
-                raise ValueError("The DataLoader gave no batch. Pass one over the test inputs.")
-            latent = _combine(pieces, torch.cat)
-            return Prediction(observations_of(self.likelihood, latent, inputs and list(inputs), noise))  # type: ignore[arg-type]
+        batches = loader_inputs(self._model, x) if isinstance(x, DataLoader) else [as_inputs(self._model, x, "x")]  # type: ignore[arg-type]
+        reads_inputs = observation_model_type(self.likelihood).reads_inputs(self.likelihood)
+        pieces, kept = [], []
+        for batch in batches:
+            pieces += [self._moments(chunk) for chunk in self._chunks(batch, size)]
+            kept += [batch] if reads_inputs else []
+        if not pieces:
+            raise ValueError("The DataLoader gave no batch. Pass one over the test inputs.")
+        inputs = [torch.cat(parts, row_dim(self._model, parts[0])) for parts in zip(*kept, strict=True)]
+        return Prediction(self._observations(_combine(pieces, torch.cat), inputs, noise))
+
+    def _observations(
+        self, latent: Moments, inputs: Sequence[Tensor], noise: Tensor | float | None
+    ) -> ObservationModel:
+        if noise is None:
+            return observation_model(self.likelihood, latent, inputs)
+        if not (self.likelihood is None or isinstance(self.likelihood, GaussianLikelihoodBase)):
+            raise ValueError(
+                f"noise= is for Gaussian likelihoods, not for a {type(self.likelihood).__name__}. Leave it out."
+            )
+        return Gaussian(self.likelihood, latent, noise=noise)
+
+    @full_precision()
+    def covariance(self, x: Inputs) -> Tensor:
+        r"""The joint covariance of the latent mixture, ``n x n``, differentiable in ``x``.
+
+        .. math:: \frac{1}{K} \sum_k \big( \Sigma_k + (\mu_k - \bar\mu) (\mu_k - \bar\mu)^T \big)
+
+        For several outputs it is ``nT x nT``, with the outputs of a row next to each other.
+        """
+        means = self._moments(as_inputs(self._model, x, "x")).mean.flatten(-2).movedim(0, -1)
+        deviations = means - means.mean(-1, keepdim=True)
+        total = sum(covariance.to_dense() for covariance in self.draw_covariances(x))
+        return (total + deviations @ deviations.mT) / self.num_draws
+
+    def draw_covariances(self, x: Inputs, draws: Iterable[int] | None = None) -> Iterator[LinearOperator]:
+        """The joint latent covariance under each of these draws (default: all), one at a time."""
+        inputs = self._posterior_inputs(as_inputs(self._model, x, "x"))
+        for index in range(self.num_draws) if draws is None else draws:
+            with full_precision():
+                covariance = self.posteriors[index].covariance(*inputs[index])  # type: ignore[operator]
+            yield covariance
 
     @torch.no_grad()
     @full_precision()
     def update(self, x: Inputs, y: Tensor, noise: Tensor | float | None = None) -> None:
-        """Condition every draw on further rows, without reading the old ones. For exact GPs with a feature kernel.
+        """Condition every draw of an exact GP on further rows, by extending its factorization.
 
         :param noise: The known noise variance of the new rows, as for :func:`predict`.
         """
-        posteriors = list(self.posteriors.children())
-        if not all(isinstance(posterior, WeightPosterior) for posterior in posteriors) or type(self) is not Frozen:
-            raise TypeError(
-                "Only an exact GP with a feature kernel can be updated. Use set_train_data, and freeze again."
-            )
         inputs = as_inputs(self._model, x, "x")
-        first = _stack([posteriors[0](*inputs)])
-        observations = observations_of(self.likelihood, first, list(inputs), noise)
-        observations.log_prob(check_tensor("y", y))  # raises unless the noise is known and y fits
-        variances = observations.noise[..., 0, 0].expand_as(first.mean[0, ..., 0])  # type: ignore[attr-defined]
-        if not (variances > 0).all():
+        latent = self._moments(inputs)
+        observations = self._observations(latent, inputs, noise)
+        if not isinstance(observations, Gaussian):
+            raise TypeError("Only an exact GP with Gaussian noise can be updated. Train on all rows, and freeze again.")
+        y = observations.as_outputs("y", check_tensor("y", y))
+        blocks = observations.noise.expand(*latent.mean.shape[1:], -1)
+        if not (blocks.diagonal(dim1=-1, dim2=-2) > 0).all():
             raise ValueError("noise must be positive. Give exact values a small one.")
-        updated = [posterior.given(inputs, y, variances) for posterior in posteriors]  # type: ignore[operator]
-        for posterior, weights in zip(posteriors, updated, strict=True):
-            posterior.mean, posterior.root = weights
+        distinct: dict[Any, Any] = dict(zip(self.posteriors, self._posterior_inputs(inputs), strict=True))
+        updated = {posterior: posterior.updated(rows, y, blocks) for posterior, rows in distinct.items()}
+        self.posteriors = nn.ModuleList(updated[posterior] for posterior in self.posteriors)
 
-    def _loaded(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, ...]]:
-        device = next(self.parameters(), torch.zeros(())).device
-        return (as_inputs(self._model, batch_inputs(batch).to(device), "A DataLoader's batch") for batch in loader)
+    def _posterior_inputs(self, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
+        """What each of the posteriors is called with."""
+        return [inputs] * self.num_draws
 
     def _chunks(self, inputs: tuple[Tensor, ...], size: int) -> Iterator[tuple[Tensor, ...]]:
         dim = row_dim(self._model, inputs[0])
@@ -146,7 +181,7 @@ class Frozen(nn.Module):
     def _moments(self, inputs: tuple[Tensor, ...]) -> Moments:
         """The moments under every draw, ``K x ... x n x T``."""
         dim = row_dim(self._model, inputs[0])
-        if inputs[0].size(dim) == 0:  # GPyTorch cannot take no rows, so let one stand in
+        if inputs[0].size(dim) == 0:  # GPyTorch needs at least one row
             stand_in = tuple(x.new_zeros(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in inputs)
             return _combine([self._moments(stand_in)], lambda parts, dim: parts[0].narrow(dim, 0, 0))
         moments = _check_rows(self._draw_moments(inputs), inputs[0], dim)
@@ -160,7 +195,7 @@ class Frozen(nn.Module):
 
 
 class FrozenDeepKernel(Frozen):
-    """A DKL-BN model in two stages: the extractor under all draws at once, then ``posteriors`` on its features."""
+    """A GP on a network's features: the extractor runs under all draws at once, then ``posteriors`` on its output."""
 
     def __init__(self, model: nn.Module, posteriors: Iterable[Posterior], likelihood: nn.Module | None) -> None:
         super().__init__(posteriors, likelihood)
@@ -169,6 +204,9 @@ class FrozenDeepKernel(Frozen):
     @property
     def _model(self) -> Any:
         return self.model
+
+    def _posterior_inputs(self, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
+        return [(rows,) for rows in self._model.extractor.first_draws(*inputs, self.num_draws)]
 
     def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
         features = self._model.extractor.first_draws(*inputs, self.num_draws)
@@ -213,142 +251,3 @@ def _combine(pieces: list[Moments], join: Any) -> Moments:
     """Apply ``join(tensors, the dimension of the rows)`` to each field."""
     means, variances, covariances = zip(*pieces, strict=True)
     return Moments(join(means, -2), join(variances, -2), None if covariances[0] is None else join(covariances, -3))
-
-
-def freeze(
-    model: nn.Module, likelihood: Likelihood | None = None, *, num_draws: int | None = None, seed: int = 0
-) -> Frozen:
-    """Copy ``model`` under ``num_draws`` fixed draws, and factorize each once. The model itself is not touched.
-
-    :param model: An ``ExactGP``, an ``ApproximateGP``, or any module that returns a tensor or a ``MultivariateNormal``.
-    :param likelihood: Default: the model's own ``likelihood``, if it has one.
-    :param num_draws: Default: all stored sets of batch-norm statistics; else 32; and 1 if nothing is random.
-    :param seed: The same seed gives the same frequencies. Batch-norm statistics are taken in their stored order.
-
-    >>> from gpytorch_baker.nn import collect_statistics
-    >>> model = BatchNormExtractor.mlp(3, num_features=1)
-    >>> collect_statistics(model, torch.randn(200, 3))
-    >>> x = torch.randn(5, 3, requires_grad=True)
-    >>> mean, variance = freeze(model)(x)
-    >>> torch.autograd.grad(variance.sum(), x)[0].shape
-    torch.Size([5, 3])
-    """
-    num_draws = _count_draws(model, num_draws)
-    if likelihood is not None and not isinstance(likelihood, Likelihood):
-        raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
-    _check_supported(model)
-    if any(
-        random_modules(part)
-        for part in nn.ModuleList([model, likelihood]).modules()  # type: ignore[list-item]
-        if isinstance(part, Likelihood)
-    ):
-        raise ValueError("GPyTorch never redraws a noise model. Give it a deterministic kernel: ExpectedBaKerKernel.")
-    generator = torch.Generator("cpu").manual_seed(check_count("seed", seed, minimum=0))
-
-    with torch.inference_mode(False), torch.no_grad(), full_precision(), seeded(seed):
-        snapshot = replicate(nn.ModuleList([model, likelihood]))  # type: ignore[list-item]
-        hold(snapshot[0])
-        model, likelihood = snapshot.requires_grad_(False).eval()
-        for module in random_modules(model):
-            if isinstance(module, BatchNormExtractor):
-                module.accelerate()
-        if likelihood is None and isinstance(getattr(model, "likelihood", None), Likelihood):
-            likelihood = model.likelihood
-        if not random_modules(model):
-            return Frozen([posterior_of(model)] * num_draws, likelihood)
-        replicas = (under_draw(model, index, generator) for index in range(num_draws))
-        if not _has_two_stages(model):
-            return Frozen(map(posterior_of, replicas), likelihood)
-        if type(model) is DKLBN and model.inducing_space == "feature" and len(random_modules(model)) == 1:
-            return FrozenDeepKernel(model, [_head_of(next(replicas))] * num_draws, likelihood)
-        return FrozenDeepKernel(model, map(_head_of, replicas), likelihood)
-
-
-def _has_two_stages(model: Any) -> bool:
-    """Whether the model's GP sees only the features of an extractor whose only draws are its statistics."""
-    if type(model) not in (DKLBN, ExactDKLBN) or type(model.extractor) is not BatchNormExtractor:
-        return False  # a subclass may do anything
-    if type(model) is ExactDKLBN and type(model.likelihood) not in INPUT_FREE_LIKELIHOODS:
-        return False
-    return not has_forward_hooks(model.extractor) and random_modules(model.extractor) == [model.extractor]
-
-
-def under_draw(model: nn.Module, index: int, generator: torch.Generator) -> nn.Module:
-    """A copy of ``model`` under its next draw, sharing its tensors."""
-    replica = replicate(model, share_tensors=True)
-    for module in random_modules(replica):
-        module.redraw(new_seed(generator), index)
-    return replica
-
-
-def _head_of(replica: Any) -> Posterior:
-    replica.drop_extractor()
-    return posterior_of(replica)
-
-
-def _count_draws(model: nn.Module, num_draws: int | None) -> int:
-    stored = stored_draws(model)
-    if num_draws is None:
-        return stored or (DEFAULT_NUM_DRAWS if random_modules(model) else 1)
-    if stored is not None and check_count("num_draws", num_draws) > stored:
-        raise ValueError(
-            f"num_draws is {num_draws}, but the model stores {stored} sets of batch-norm statistics. "
-            f"Ask for fewer, or build the extractor with num_draws={num_draws}."
-        )
-    return check_count("num_draws", num_draws)
-
-
-def _check_supported(model: nn.Module) -> None:
-    if isinstance(model, Frozen):
-        raise TypeError("The model is frozen already. Call its predict method.")
-    if isinstance(model, ExactGP) and any(hasattr(model, name) for name in ("input_transform", "outcome_transform")):
-        raise ValueError(
-            "The model has BoTorch transforms, which this function would skip. Build it with outcome_transform=None "
-            "and no input_transform, or use its own posterior method; BaKerGP's is the mixture over draws."
-        )
-    for module in model.modules():
-        if isinstance(module, DeepGP):
-            raise TypeError(
-                "A DeepGP samples its own hidden layers, which are no draws. Call it as GPyTorch's guide does."
-            )
-        if getattr(module, "grid_is_dynamic", False):
-            raise ValueError(
-                "A grid that follows the inputs makes one prediction depend on the others. Pass grid_bounds=."
-            )
-    extractors = nn.ModuleList(module for module in model.modules() if isinstance(module, BatchNormExtractor))
-    for layer in set(model.modules()) - set(extractors.modules()):
-        if isinstance(layer, BatchNorm) and layer.running_mean is None:
-            raise ValueError(
-                "A batch-norm layer has track_running_stats=False, so each prediction would depend on the other test "
-                "points. Wrap its network in a BatchNormExtractor."
-            )
-
-
-def predict(
-    model: nn.Module,
-    x: Inputs | Iterable[Any],
-    likelihood: Likelihood | None = None,
-    *,
-    num_draws: int | None = None,
-    seed: int = 0,
-    batch_size: int | None = None,
-    noise: Tensor | float | None = None,
-) -> Prediction:
-    r"""The predictive mixture :math:`\frac{1}{K} \sum_k p(f \mid x, \text{draw } k)`, for any model, in either mode.
-
-    This is ``freeze(model, ...).predict(x, ...)``; call :func:`freeze` yourself to predict more than once.
-
-    :param x: The test inputs, a tuple of them for a model that takes several, or a ``DataLoader``.
-    :param batch_size: How many rows go through the model at once (default 512). It does not change the result.
-    :param noise: The known noise variance at the test points, a number or one per point. It replaces the likelihood's,
-        but for the part that a ``FixedNoiseGaussianLikelihood`` has learned in addition.
-
-    >>> from gpytorch.likelihoods import BernoulliLikelihood
-    >>> from gpytorch_baker.models import DKLBN
-    >>> from gpytorch_baker.nn import collect_statistics
-    >>> model = DKLBN(BatchNormExtractor.mlp(3, num_draws=4), num_inducing=8)
-    >>> collect_statistics(model, torch.randn(200, 3))
-    >>> predict(model, torch.randn(5, 3), BernoulliLikelihood()).draw_probs.shape
-    torch.Size([4, 5, 2])
-    """
-    return freeze(model, likelihood, num_draws=num_draws, seed=seed).predict(x, batch_size=batch_size, noise=noise)

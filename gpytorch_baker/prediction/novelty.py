@@ -5,12 +5,13 @@ from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
 from gpytorch.models import GP
 from torch import Tensor, nn
 
-from .._checks import check_tensor
-from .._data import full_precision, seeded
-from .._host import BatchNorm, replicate
-from ..draws import random_modules
-from ..models import DKLBN, ExactDKLBN
-from .frozen import predict
+from .._utils.checks import check_tensor
+from .._utils.host import BatchNorm, replicate
+from .._utils.precision import full_precision
+from .._utils.protocols import HasExtractor, declares
+from .._utils.seeds import generator_for
+from ..draws import Draw, random_modules
+from .freezing import predict
 
 MAX_ROWS, MAX_ROWS_FOR_DRAWS = 4096, 512
 MAX_MOMENTS = 1024
@@ -36,6 +37,7 @@ class NoveltyScore(nn.Module):
     :param train_x: Training inputs. A fixed random sample of at most 4,096 is read.
     :param likelihood: The model's, if that is a softmax.
 
+    >>> from gpytorch_baker.models import DKLBN
     >>> from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
     >>> model, x = DKLBN(BatchNormExtractor.mlp(3)), torch.randn(500, 3)
     >>> collect_statistics(model, x)
@@ -50,15 +52,14 @@ class NoveltyScore(nn.Module):
 
     def __init__(self, model: nn.Module, train_x: Tensor, likelihood: Likelihood | None = None) -> None:
         super().__init__()
-        if isinstance(model, GP) and not isinstance(model, (DKLBN, ExactDKLBN)):
+        if isinstance(model, GP) and not declares(model, HasExtractor):
             raise TypeError("A novelty score reads a network's statistics. Pass the GP's extractor, with its inputs.")
         if len(check_tensor("train_x", train_x)) < 2:
             raise ValueError(f"train_x must have at least two rows, but has {len(train_x)}. Pass the training inputs.")
         self.model = replicate(model).eval()
         has_classes = isinstance(likelihood, SoftmaxLikelihood) and getattr(model, "num_outputs", 1) > 2
         self.uses_draws = has_classes and bool(random_modules(model))
-        with seeded(0):
-            x = train_x[torch.randperm(len(train_x), device="cpu")[:MAX_ROWS]]
+        x = train_x[torch.randperm(len(train_x), generator=generator_for(0), device="cpu")[:MAX_ROWS]]
 
         moments = self._moments(x)
         scale, center = torch.std_mean(moments, 0, correction=0)
@@ -92,7 +93,7 @@ class NoveltyScore(nn.Module):
         network = replicate(self.model.extractor if isinstance(self.model, GP) else self.model, share_tensors=True)
         for module in random_modules(network):
             module.hold()
-            module.redraw(0, index=0)
+            module.set_draw(Draw(0, 0))
         seen: list[Tensor] = []
         for layer in network.eval().modules():
             if isinstance(layer, BatchNorm):

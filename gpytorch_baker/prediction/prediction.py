@@ -1,11 +1,15 @@
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .._checks import check_count, check_tensor
-from .observations import Gaussian, Observations
+from .._utils.checks import check_count, check_tensor
+from ..likelihoods import ObservationModel
+from ..likelihoods.quadrature import normal_mixture_quantile
+from ..linalg.moments import Moments
 
 
 class Prediction:
@@ -26,9 +30,14 @@ class Prediction:
     1.96
     """
 
-    def __init__(self, observations: Observations) -> None:
+    def __init__(self, observations: ObservationModel) -> None:
         self._observations = observations
         self._latent = observations.latent
+
+    @property
+    def latent(self) -> Moments:
+        """The latent moments under each draw, always with a dimension for the outputs: ``K x ... x n x T``."""
+        return self._latent
 
     @property
     def draw_means(self) -> Tensor:
@@ -66,6 +75,11 @@ class Prediction:
         return self.variance.sqrt()
 
     @property
+    def observed_mean(self) -> Tensor:
+        """The expected value of a new observation, such as a count. Needs a likelihood, or ``noise=``."""
+        return self._observations.moments()[0].mean(0).squeeze(-1)
+
+    @property
     def observed_variance(self) -> Tensor:
         """The variance of a new observation. Needs a likelihood, or ``noise=``."""
         means, variances = self._observations.moments()
@@ -86,33 +100,43 @@ class Prediction:
         log_probs = self._observations.log_prob(check_tensor("y", y))
         return log_probs.logsumexp(0) - math.log(len(log_probs))
 
-    def sample(self, num_samples: int = 1) -> Tensor:
-        """Latent values, ``num_samples`` first. The rows of a sample share a draw, and are independent given it.
+    def sample(self, num_samples: int = 1, observed: bool = False) -> Tensor:
+        """Samples from the global generator, ``num_samples`` first.
 
-        These are samples at each point, not smooth sample paths.
+        The rows of a sample share a draw, and are independent given it. So these are no smooth sample paths.
+
+        :param observed: Sample new observations; if False, latent values.
         """
         mean, variance, covariance = self._latent
         draws = torch.randint(len(mean), (check_count("num_samples", num_samples),), device=mean.device)
         noise = torch.randn_like(mean[draws])
         if covariance is None:
-            return (mean[draws] + variance[draws].sqrt() * noise).squeeze(-1)
-        return mean[draws] + (psd_safe_cholesky(covariance)[draws] @ noise.unsqueeze(-1)).squeeze(-1)
+            f = mean[draws] + variance[draws].sqrt() * noise
+        else:
+            f = mean[draws] + (psd_safe_cholesky(covariance)[draws] @ noise.unsqueeze(-1)).squeeze(-1)
+        return self._observations.sample(f) if observed else f.squeeze(-1)
+
+    def quantile(self, probability: float | Sequence[float], observed: bool = True) -> Tensor:
+        """The least value below or at which the mixture has this probability. Several probabilities come first.
+
+        :param observed: For a new observation, which needs a likelihood; if False, for the latent function.
+        """
+        if np.ndim(probability):
+            return torch.stack([self.quantile(each, observed) for each in probability])  # type: ignore[union-attr]
+        level = float(probability)  # type: ignore[arg-type]
+        if not 0 < level < 1:
+            raise ValueError(f"probability must lie between 0 and 1, such as 0.9, but got {probability}.")
+        found = self._observations.quantile(level) if observed else normal_mixture_quantile(*self._latent[:2], level)
+        return found.squeeze(-1)
 
     def interval(self, level: float = 0.95, observed: bool = True) -> tuple[Tensor, Tensor]:
-        """The mixture's central interval, as ``(lower, upper)``.
+        """The mixture's central interval, as ``(lower, upper)``. For counts both ends belong to it.
 
-        :param observed: For a new observation, which needs Gaussian noise; if False, for the latent function.
+        :param observed: For a new observation, which needs a likelihood; if False, for the latent function.
         """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
-        if observed and not isinstance(self._observations, Gaussian):
-            raise ValueError(
-                f"An interval for observations needs Gaussian noise; pass observed=False for the latent function. "
-                f"{self._observations.reason}"
-            )
-        means, variances = self._observations.moments() if observed else self._latent[:2]
-        tail = (1 - level) / 2
-        return _quantile(means, variances, tail).squeeze(-1), -_quantile(-means, variances, tail).squeeze(-1)
+        return self.quantile((1 - level) / 2, observed), self.quantile((1 + level) / 2, observed)
 
     def __repr__(self) -> str:
         return f"Prediction(shape={tuple(self.draw_means.shape[1:])}, num_draws={len(self.draw_means)})"
@@ -120,16 +144,3 @@ class Prediction:
 
 def _spread(means: Tensor) -> Tensor:
     return (means - means.mean(0)).square().mean(0)
-
-
-@torch.no_grad()
-def _quantile(means: Tensor, variances: Tensor, probability: float) -> Tensor:
-    """A quantile of a mixture of Normals, by bisection between the least and the greatest of theirs."""
-    centres, stddevs = means.double(), variances.double().sqrt().clamp_min(1e-300)
-    own = centres + stddevs * torch.special.ndtri(centres.new_tensor(probability))
-    low, high = own.amin(0), own.amax(0)
-    for _ in range(50):
-        middle = (low + high) / 2
-        is_below = torch.special.ndtr((middle - centres) / stddevs).mean(0) < probability
-        low, high = torch.where(is_below, middle, low), torch.where(is_below, high, middle)
-    return high.to(means.dtype)

@@ -1,10 +1,14 @@
 from typing import Any, NamedTuple
 
 from gpytorch.models.deep_gps import DeepGPLayer
+from gpytorch.variational import IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 from torch import Tensor, nn
 
-from .._host import VariationalStrategyBase
+from .._utils.host import VariationalStrategyBase
 from ..bridge import Bridge, bridges
+from ..bridge.kl_term import KLMarker, add_to_objectives, exclude_from_objective
+
+MULTITASK = (IndependentMultitaskVariationalStrategy, LMCVariationalStrategy)
 
 
 class StrategyKLTerms(NamedTuple):
@@ -12,6 +16,23 @@ class StrategyKLTerms(NamedTuple):
 
     inducing: Tensor
     frequencies: Tensor
+
+
+class StrategyMarker(KLMarker):
+    """Tells an ELBO that has the bridges' KL from ``strategy`` to leave out their priors."""
+
+    def __init__(self, strategy: "CopulaKLMixin") -> None:
+        self.strategy, self.kl_was_read = strategy, False
+
+    def loss(self, *params: Any) -> float:
+        super().loss()
+        # GPyTorch's multitask wrappers never ask their base for its KL, so whoever read it there was not the ELBO.
+        outer = self.strategy._chain()[-1].variational_strategy
+        is_skipped = outer is not self.strategy and isinstance(outer, MULTITASK)
+        for bridge in self.strategy._bridges() if self.kl_was_read and not is_skipped else ():
+            exclude_from_objective(bridge)
+        self.kl_was_read = False
+        return 0.0
 
 
 class CopulaKLMixin(VariationalStrategyBase):
@@ -26,24 +47,39 @@ class CopulaKLMixin(VariationalStrategyBase):
         own it: its parameters and state stay where they are.
     """
 
+    keeps_base_prediction = True
+
     def __init__(self, *args: Any, extractor: nn.Module | None = None, **kwargs: Any) -> None:
         if extractor is not None and not isinstance(extractor, nn.Module):
             raise TypeError(f"extractor must be a torch.nn.Module, but got {type(extractor).__name__}.")
         super().__init__(*args, **kwargs)
         self._outside = () if extractor is None else (extractor,)
+        self._register_marker()
+
+    def _register_marker(self) -> None:
+        self._marker = StrategyMarker(self)
+        add_to_objectives(self, self._marker)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_marker" not in state:  # release 0.2
+            self._register_marker()
+
+    def _chain(self) -> list[Any]:
+        """This strategy, those that it wraps, and last the GP."""
+        chain: list[Any] = [self]
+        while isinstance(chain[-1], VariationalStrategyBase):
+            chain.append(getattr(chain[-1], "base_variational_strategy", None) or chain[-1].model)
+        return chain
 
     def _bridges(self) -> list[Bridge]:
-        owner: Any = self
-        outside: list[nn.Module] = []
-        while isinstance(owner, VariationalStrategyBase):
-            outside += getattr(owner, "_outside", ())
-            owner = getattr(owner, "base_variational_strategy", None) or owner.model
-        # A deep GP sums its layers' KLs over their widths, which would count a bridge many times. It pays as a prior.
-        return [] if isinstance(owner, DeepGPLayer) else bridges(owner, *outside)
+        *strategies, gp = self._chain()
+        outside = [module for strategy in strategies for module in getattr(strategy, "_outside", ())]
+        # A deep GP sums its layers' KLs over their widths, which would count a bridge many times. There it is a prior.
+        return [] if isinstance(gp, DeepGPLayer) else bridges(gp, *outside)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for bridge in self._bridges():
-            bridge.mark_kl_paid(False)  # whoever read the KL last was not the objective of this output
+        self._marker.kl_was_read = False
         return super().__call__(*args, **kwargs)
 
     def _sum_over_outputs(self, kl: Tensor) -> Tensor:
@@ -52,16 +88,11 @@ class CopulaKLMixin(VariationalStrategyBase):
 
     def kl_terms(self) -> StrategyKLTerms:
         """:meth:`kl_divergence`, split into ``inducing`` and ``frequencies``."""
-        return self._kl_terms(self._bridges())
-
-    def _kl_terms(self, counted: list[Bridge]) -> StrategyKLTerms:
         inducing = super().kl_divergence()
-        terms = [self._sum_over_outputs(bridge.kl_weight * bridge.kl_divergence()) for bridge in counted]
+        terms = [self._sum_over_outputs(bridge.kl_weight * bridge.kl_divergence()) for bridge in self._bridges()]
         return StrategyKLTerms(inducing, sum(terms, inducing.new_zeros(())))
 
     def kl_divergence(self) -> Tensor:
-        counted = self._bridges()
-        inducing, frequencies = self._kl_terms(counted)
-        for bridge in counted:
-            bridge.mark_kl_paid()
+        self._marker.kl_was_read = True
+        inducing, frequencies = self.kl_terms()
         return inducing + frequencies

@@ -10,7 +10,7 @@ from linear_operator.operators import TriangularLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from ..operators import dense_float64
+from ..linalg.kernel_matrices import dense_float64
 from .mixin import CopulaKLMixin
 
 

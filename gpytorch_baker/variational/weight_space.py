@@ -7,19 +7,22 @@ from gpytorch.models import ApproximateGP
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._data import full_precision
-from .._host import (
+from .._utils.host import (
     VariationalDistribution,
     VariationalStrategyBase,
     reset_variational_distribution,
     set_variational_module,
     variational_module,
 )
-from ..operators import PosteriorOperator, features_of
+from .._utils.precision import full_precision
+from ..linalg.kernel_matrices import features_of
+from ..linalg.operators import PosteriorOperator
 from .mixin import CopulaKLMixin
 
+POINT_MASS_VARIANCE = 1e-6
 
-class _WeightSpaceStrategy(VariationalStrategyBase):
+
+class WeightSpaceStrategy(VariationalStrategyBase):
     def __init__(self, model: ApproximateGP, variational_distribution: VariationalDistribution) -> None:
         if not isinstance(variational_distribution, VariationalDistribution):
             raise TypeError(
@@ -50,18 +53,19 @@ class _WeightSpaceStrategy(VariationalStrategyBase):
         output = self.model.forward(x, **kwargs)
         if prior:
             return output
-        features = self._features(output)
+        features = self.features(output)
         if not self.variational_params_initialized.item():
             reset_variational_distribution(self)
         q = self.variational_distribution
         with full_precision():
             mean = output.mean + (features @ q.mean.unsqueeze(-1)).squeeze(-1)
             if isinstance(q, Delta):
-                return MultivariateNormal(mean, DiagLinearOperator(torch.full_like(mean, 1e-6)))
+                return MultivariateNormal(mean, DiagLinearOperator(torch.full_like(mean, POINT_MASS_VARIANCE)))
             root = features @ q.lazy_covariance_matrix.root_decomposition().root.to_dense()
         return MultivariateNormal(mean, PosteriorOperator(root))
 
-    def _features(self, prior: MultivariateNormal) -> Tensor:
+    def features(self, prior: MultivariateNormal) -> Tensor:
+        """Those of the model's prior, one for each weight."""
         features = features_of(prior.lazy_covariance_matrix)
         if features is None:
             raise TypeError(
@@ -77,7 +81,7 @@ class _WeightSpaceStrategy(VariationalStrategyBase):
         return features
 
 
-class CopulaWeightSpaceVariationalStrategy(CopulaKLMixin, _WeightSpaceStrategy):
+class CopulaWeightSpaceVariationalStrategy(CopulaKLMixin, WeightSpaceStrategy):
     r"""A variational posterior on the weights of a feature kernel: no inducing points, and no Cholesky factorization.
 
     .. math:: f(x) = m(x) + \Phi(x) w, \qquad p(w) = N(0, I), \qquad q(w) = N(\mu, S)

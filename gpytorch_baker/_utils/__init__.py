@@ -1,0 +1,1 @@
+"""Private helpers, one job to a file."""

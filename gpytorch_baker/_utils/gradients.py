@@ -1,0 +1,42 @@
+"""Gradients that are summed piece by piece, so that no piece's graph has to be kept."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class GradientSum:
+    """Sums, in float64, the gradients of several outputs with respect to whatever leaves they depend on."""
+
+    def __init__(self) -> None:
+        self.totals: dict[Tensor, Tensor] = {}
+
+    def add(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+        live = [(output, grad) for output, grad in zip(outputs, upstream, strict=True) if output.requires_grad]
+        if not live:
+            return
+        outputs, upstream = zip(*live, strict=True)
+        leaves = leaves_of(outputs)
+        # The graph is retained because the pieces may share its beginning. The rest goes when the outputs do.
+        for leaf, grad in zip(
+            leaves, torch.autograd.grad(outputs, leaves, upstream, retain_graph=True, allow_unused=True), strict=True
+        ):
+            if grad is not None:
+                self.totals[leaf] = self.totals.get(leaf, 0) + grad.double()
+
+    def attach(self, value: Tensor) -> Tensor:
+        """The scalar ``value``, with the summed gradients added to its own. There are no second derivatives."""
+        return value + sum(((leaf - leaf.detach()) * total).sum().to(value) for leaf, total in self.totals.items())
+
+
+def leaves_of(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors, such as parameters, that ``outputs`` have gradients for."""
+    pending = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
+    seen = dict.fromkeys(pending)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in seen:
+                seen[node] = None
+                pending.append(node)
+    return [node.variable for node in seen if hasattr(node, "variable")]

@@ -1,0 +1,76 @@
+"""What a model may declare about itself. Generic code asks through these, and names no concrete model.
+
+A class declares a protocol by having its methods, so a subclass declares whatever its base does.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeGuard, TypeVar
+
+from torch import Tensor, nn
+
+ProtocolT = TypeVar("ProtocolT")
+
+
+class HasPosterior(Protocol):
+    """A model that names its own posterior."""
+
+    def build_posterior(self) -> nn.Module:
+        """The ``Posterior`` under the current draw. Called on a private copy in eval mode, which it may change."""
+
+
+class HasExtractor(Protocol):
+    """A GP on the features of a network. The network can then run under all draws at once, before the GP does."""
+
+    extractor: Any
+
+    def can_drop_extractor(self) -> bool:
+        """Whether the GP and its likelihood see nothing of the inputs but ``extractor(inputs)``."""
+
+    def head_depends_on_extractor(self) -> bool:
+        """Whether the GP itself changes with the extractor's draw, as its training or inducing inputs then move."""
+
+    def drop_extractor(self) -> None:
+        """Turn a private copy into a GP that takes features, under the extractor's current draw."""
+
+
+class HasStart(Protocol):
+    """A model that has its own part in ``initialize_from_data``."""
+
+    def start_actions(self) -> dict[nn.Module, Callable[[Tensor], None]]:
+        """What to do, instead of the default, with the first input that reaches each of these submodules."""
+
+    def complete_start(self, x: Tensor, y: Tensor, is_regression: bool, likelihood: nn.Module | None) -> None:
+        """Called last, when all parts are set. ``y`` holds the targets or labels of the rows ``x``, ``... x n x T``."""
+
+
+class StartsFromInputs(Protocol):
+    """A part of a model, such as a kernel or a layer, that ``initialize_from_data`` sets from what reaches it."""
+
+    def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
+        """:param y: Regression targets, ``... x n x T``, unless a network has run on the way here."""
+
+
+class HasRowDim(Protocol):
+    """A model whose inputs have their rows elsewhere than in dimension -2 (for a GP) or 0 (for a network)."""
+
+    def row_dim(self, x: Tensor) -> int:
+        """The dimension of ``x`` that counts points."""
+
+
+class FlattensInputs(Protocol):
+    """A GP whose ``__call__`` only reshapes the inputs before it does what GPyTorch's does."""
+
+    def as_rows(self, x: Tensor) -> Tensor:
+        """``x`` as ``... x n x d``."""
+
+
+def declares(model: object, protocol: Callable[..., ProtocolT]) -> TypeGuard[ProtocolT]:
+    """Whether the class of ``model`` has the methods of ``protocol``."""
+    return all(
+        hasattr(type(model), name) for name, value in vars(protocol).items() if callable(value) and name[0] != "_"
+    )
+
+
+def inherits(instance: object, base: type, *methods: str) -> bool:
+    """Whether ``instance`` is a ``base`` whose class overrides none of these methods."""
+    return isinstance(instance, base) and all(getattr(type(instance), m) is getattr(base, m) for m in methods)

@@ -1,0 +1,194 @@
+"""A distribution over pairs of frequencies that holds a current draw, and adds its KL to the objective."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import settings
+from .._utils.checks import check_kl_weight, check_option
+from .._utils.seeds import generator_for, new_seed
+from ..copulas import Copula
+from ..draws import Draw, RandomModule
+from .distribution import KLTerms, PairDistribution
+from .kl_term import add_to_objectives, exclude_from_objective
+from .monitor import TrainingMonitor, refuse_unscored_gradient
+
+
+class Bridge(PairDistribution, RandomModule):
+    r"""A distribution :math:`q(\omega, \omega')` for each entry of a weight tensor, with one current draw.
+
+    .. math:: \omega = \mu + s z, \qquad \omega' = \mu' + s' z', \qquad (\Phi(z), \Phi(z')) \sim c_\theta
+
+    Frequencies are in units of the prior's scale (see :mod:`~gpytorch_baker.spectra`), so the prior is two independent
+    standard Normals, and
+
+    .. math:: KL(q \| p\, p') = KL(q_\omega \| p) + KL(q_{\omega'} \| p') + I(c_\theta).
+
+    The KL adds itself to GPyTorch's objectives. In training mode the draw changes after each optimizer step. Draws come
+    from a seed of the bridge's own, which is saved with it.
+
+    :param shape: The shape of the weight tensor, frequencies first.
+    :param batch_shape: The shape of a batch of independent bridges.
+    :param spectrum: The classic kernel whose spectrum is the prior, or one for each marginal.
+    :param copula: A family's name or class, or an instance to start from.
+    :param posterior: ``"full"`` learns locations, scales and copulas; ``"copula"`` keeps the marginals at the prior;
+        ``"point"`` learns the frequencies themselves, with no draws and no KL; ``"prior"`` learns nothing.
+    :param stationary: Tie :math:`\omega'` to :math:`\omega`.
+    :param gradient: ``"pathwise"``, or ``"score"``, which needs :class:`~gpytorch_baker.mlls.MonteCarloObjective`.
+    :param kl_weight: The factor on the KL in an objective. 1 gives the ELBO.
+    :param initial_scale: Where :math:`s` starts, in (0, 1]. The locations start at random with variance
+        :math:`1 - s^2`, so that together the frequencies follow the prior.
+
+    >>> bridge = Bridge((16, 3), posterior="copula", copula=GaussianCopula(0.6))
+    >>> bridge().shape
+    torch.Size([2, 16, 3])
+    >>> round(bridge.kl_divergence().item() / 48, 4)  # -log(1 - 0.36) / 2
+    0.2231
+    """
+
+    batches_draws = True
+    _counters = ("_seed", "_due")
+    _kl_weight: float
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        *,
+        batch_shape: Sequence[int] = (),
+        spectrum: str | Sequence[str] = "rbf",
+        copula: str | type[Copula] | Copula = "gaussian",
+        posterior: str = "full",
+        stationary: bool = False,
+        gradient: str = "pathwise",
+        kl_weight: float = 1.0,
+        initial_scale: float = 0.3,
+    ) -> None:
+        super().__init__()
+        self._build(shape, batch_shape, spectrum, copula, posterior, stationary, initial_scale)
+        self.gradient = check_option("gradient", gradient, ["pathwise", "score"])
+        self.kl_weight = kl_weight
+        self._monitor = TrainingMonitor()
+        self._borrowed: Tensor | None = None
+        self._draw(new_seed())
+        if self.raw_scale is not None or self.raw_copula is not None:
+            add_to_objectives(self)
+
+    @property
+    def kl_weight(self) -> float:
+        return self._kl_weight
+
+    @kl_weight.setter
+    def kl_weight(self, value: float) -> None:
+        self._kl_weight = check_kl_weight(value)
+
+    def forward(self, prior_scale: Tensor | float | None = 1.0) -> Tensor:
+        """The current draw times ``prior_scale``: ``batch_shape x 2 x shape``, with 1 for 2 if stationary.
+
+        ``None`` saves the product, so the result may share its memory with the bridge.
+        """
+        self.refresh()
+        is_scored = self.gradient == "score" and self.is_random and self.training
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_scored):
+            draw = self._transform(self.noise if self._borrowed is None else self._borrowed)
+        if is_scored and self._borrowed is None and any(parameter.requires_grad for parameter in self.parameters()):
+            draw = draw.detach().requires_grad_()
+            draw.register_hook(refuse_unscored_gradient)
+        frequencies = self._scaled(draw, prior_scale)
+        if self.is_random and not self.training:
+            self.warn_of_single_draw()
+        elif self.is_random:
+            self._monitor.watch_frequencies(frequencies)
+            self.mark_used(frequencies)
+        return frequencies
+
+    def draw_set(self, num_draws: int, stream: int = 0) -> Tensor:
+        """The noise of ``num_draws`` draws, for :meth:`using`. It changes when the current draw does."""
+        self.refresh()
+        self._monitor.draws_per_step = num_draws
+        return self._randn((num_draws, *self.noise.shape))
+
+    @contextmanager
+    def using(self, noise: Tensor) -> Iterator[None]:
+        """Within a block, make the draw from ``noise``, which may have extra leading dimensions."""
+        outer, self._borrowed = self._borrowed, noise
+        try:
+            yield
+        finally:
+            self._borrowed = outer
+
+    def set_draw(self, draw: Draw | Tensor) -> None:
+        if isinstance(draw, Tensor):
+            self.noise, self._borrowed = draw, None
+        else:
+            self._draw(draw.seed)
+
+    def kl_terms(self) -> KLTerms:
+        terms = super().kl_terms()
+        self._monitor.watch_kl(self, terms.marginals if terms.marginals.requires_grad else terms.copula)
+        return terms
+
+    def kl_divergence(self) -> Tensor:
+        kl = super().kl_divergence()
+        if self._is_gaussian_pair:  # any other comes from kl_terms
+            self._monitor.watch_kl(self, kl)
+        return kl
+
+    def refresh(self) -> None:
+        """In training mode, replace a draw that an optimizer step has ended."""
+        if self._due and self.training and settings.auto_redraw.on():
+            self._draw(self._seed + 1)
+
+    def redraw(self, seed: int, index: int | None = None) -> None:
+        self._monitor.check_kl_is_used(self)
+        self._draw(seed)
+
+    def end_draw(self) -> None:
+        self._due = True
+        self._monitor.check_kl_is_used(self)
+
+    def _draw(self, seed: int) -> None:
+        self._seed, self._due, self._monitor.gradients = seed, False, 0
+        if self.is_random and not self.noise.is_meta:
+            with torch.inference_mode(False):
+                self.noise = self._randn(self.noise.shape)  # rebound, as a backward pass may be pending
+
+    def _randn(self, shape: Sequence[int]) -> Tensor:
+        """Drawn in float32 on the CPU, so that a seed means the same in every dtype and on every device."""
+        return torch.randn(shape, generator=generator_for(self._seed), dtype=torch.float32, device="cpu").to(self.noise)
+
+    def mark_kl_paid(self, paid: bool = True) -> None:
+        """Keep the KL out of the objective that is being evaluated, because the caller adds it."""
+        exclude_from_objective(self, paid)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_monitor" not in state:  # release 0.2
+            for name in ("_ledger", "_trained", "_kl_is_read", "_evaluations", "_draws_per_step"):
+                del state[name]
+            state["_monitor"] = TrainingMonitor()
+        super().__setstate__(state)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.shape)}, {self._options()}, kl_weight={self.kl_weight}"
+
+
+def bridges(*modules: nn.Module) -> list[Bridge]:
+    """The distinct bridges in ``modules``."""
+    return list(dict.fromkeys(part for module in modules for part in module.modules() if isinstance(part, Bridge)))
+
+
+def kl_divergence(model: nn.Module) -> Tensor:
+    """The sum of ``kl_weight`` times the KL divergence over the distinct bridges in ``model``, as a scalar.
+
+    GPyTorch's objectives already include this for the model that they were given. Add it, divided by the number of
+    training points, to a loss of your own.
+
+    >>> from gpytorch_baker.kernels import BaKerKernel
+    >>> kernel = BaKerKernel(2, kl_weight=0.5)
+    >>> torch.allclose(kl_divergence(kernel + kernel), 0.5 * kernel.kl_divergence())
+    True
+    """
+    terms = [bridge.kl_weight * bridge.kl_divergence().sum() for bridge in bridges(model)]
+    return torch.stack(terms).sum() if terms else next(model.parameters(), torch.zeros(())).new_zeros(())

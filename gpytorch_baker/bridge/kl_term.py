@@ -1,0 +1,103 @@
+"""How a bridge's KL enters GPyTorch's objectives exactly once.
+
+A registered prior is the only hook that every stock objective adds with the same sign and scale, but GPyTorch reads a
+prior once for each path to its module. An objective reads the added loss terms first, and each only once. So an added
+term of value zero marks the start of an evaluation, and only the first read of the prior after it gives the KL.
+
+The record of an evaluation belongs to its thread, and the next evaluation starts a new one. No module holds any of it.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.mlls import AddedLossTerm
+from gpytorch.priors import Prior
+from torch import Tensor, nn
+
+
+class _Evaluation(threading.local):
+    """The objective that this thread is evaluating: the ``id`` of each term that it has read, and of each bridge."""
+
+    def __init__(self) -> None:
+        self.terms: set[int] = set()
+        self.counted: set[int] = set()
+        self.has_read_priors = False
+
+    def note(self, term: AddedLossTerm | None) -> None:
+        if self.has_read_priors or id(term) in self.terms:
+            self.__init__()  # type: ignore[misc]
+        if term is not None:
+            self.terms.add(id(term))
+
+
+_evaluation = _Evaluation()
+
+
+class KLMarker(AddedLossTerm):
+    """An added loss term of value zero, by which a module learns that an objective is being evaluated."""
+
+    holds_no_graph = True
+
+    def loss(self, *params: Any) -> float:
+        _evaluation.note(self)
+        return 0.0
+
+
+class KLPrior(Prior):
+    """A prior whose log density is minus its argument. Samplers of priors, such as BoTorch's, get zeros."""
+
+    arg_constraints: dict[str, Any] = {}
+
+    def __init__(self) -> None:
+        super().__init__(validate_args=False)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return -x
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return torch.zeros(tuple(sample_shape))
+
+    def __repr__(self) -> str:
+        return "KLPrior()"
+
+
+def log_prior(owner: gpytorch.Module) -> Tensor | float:
+    """The log density of the hyperparameters in ``owner``, without the bridges' KL."""
+    # GPyTorch lists a prior once for each path to its module.
+    priors = {(module, name.rpartition(".")[2]): (p, read) for name, module, p, read, _ in owner.named_priors()}
+    terms = (p.log_prob(read(module)) for (module, _), (p, read) in priors.items() if not isinstance(p, KLPrior))
+    return sum(term.sum() for term in terms)
+
+
+def add_to_objectives(module: Any, marker: KLMarker | None = None) -> None:
+    """Make GPyTorch's objectives count the KL of a bridge; or, for a strategy, make them read its ``marker``."""
+    module.register_added_loss_term("kl_marker")
+    module.update_added_loss_term("kl_marker", marker or KLMarker())
+    module.register_prior("kl_prior", KLPrior(), uncounted_kl if marker is None else no_kl, ignore_sample)
+
+
+def exclude_from_objective(bridge: nn.Module, is_counted: bool = True) -> None:
+    """Note that the objective which is being evaluated has the KL of ``bridge`` already."""
+    _evaluation.note(None)
+    (_evaluation.counted.add if is_counted else _evaluation.counted.discard)(id(bridge))
+
+
+def uncounted_kl(bridge: Any) -> Tensor:
+    _evaluation.has_read_priors = True
+    is_evaluated = any(id(marker) in _evaluation.terms for marker in bridge.added_loss_terms())
+    if not is_evaluated or id(bridge) in _evaluation.counted:
+        return bridge.noise.new_zeros(bridge.batch_shape)
+    _evaluation.counted.add(id(bridge))
+    return bridge.kl_weight * bridge.kl_divergence()
+
+
+def no_kl(module: nn.Module) -> Tensor:
+    _evaluation.has_read_priors = True
+    return next(module.parameters()).new_zeros(())
+
+
+def ignore_sample(module: nn.Module, value: Any) -> None:
+    """BoTorch restarts a fit by setting each prior's target to a sample, and raises if it cannot."""

@@ -1,0 +1,70 @@
+"""Standard units for the inputs and the targets."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MIN_ROWS_FOR_OUTLIERS = 25
+MAX_SIGMAS = 1e6  # standardized values are clipped here, so that their squares cannot overflow
+
+
+class Units(NamedTuple):
+    """``(value - center) / scale`` is standardized. A column of infinite scale becomes 0.
+
+    :param heavy_tailed: Marks the columns whose standardized values z then become 3 asinh(z / 3).
+    """
+
+    center: np.ndarray
+    scale: np.ndarray
+    heavy_tailed: np.ndarray | bool = False
+
+    @classmethod
+    def of_inputs(cls, x: np.ndarray, weight: np.ndarray) -> "Units":
+        """For a column with outliers, the mean and scale come from values clipped to the 1st and 99th percentiles.
+
+        A column with two values is scaled by half their distance, however rare one of them is.
+        """
+        heavy_tailed = has_outliers(x)
+        center, scale = _moments(np.where(heavy_tailed, _clipped(x), x), weight)
+        low, high = x.min(0), x.max(0)
+        scale = np.where(((x == low) | (x == high)).all(0), high / 2 - low / 2, scale)
+        return cls(center, np.where(_varies(x) & (scale > 0), scale, np.inf), heavy_tailed)
+
+    @classmethod
+    def of_targets(cls, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> "Units":
+        """A row whose known noise is over 100 times the median gets less weight in the mean and the scale."""
+        if noise is not None:
+            noise, limit = noise.max(1), 100 * np.median(noise.max(1))
+            weight = weight * np.divide(limit, noise, out=np.ones_like(noise), where=noise > limit)
+        center, scale = _moments(y, weight)
+        return cls(center, np.where(_varies(y) & (scale > 0), scale, 1e-8 * np.maximum(abs(center), 1)))
+
+    def standardize(self, values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            z = ((values - self.center) / self.scale).clip(-MAX_SIGMAS, MAX_SIGMAS)
+        return np.where(self.heavy_tailed, 3 * np.arcsinh(z / 3), z) if np.any(self.heavy_tailed) else z
+
+
+def has_outliers(values: np.ndarray) -> np.ndarray:
+    """For each column, whether clipping to the 1st and 99th percentiles leaves under a third of its deviation."""
+    clipped, ones = _clipped(values), np.ones(len(values))
+    return (
+        (len(values) >= MIN_ROWS_FOR_OUTLIERS)
+        & _varies(clipped)
+        & (_moments(values, ones)[1] / 3 > _moments(clipped, ones)[1])
+    )
+
+
+def _clipped(values: np.ndarray) -> np.ndarray:
+    return values.clip(np.quantile(values, 0.01, 0, method="higher"), np.quantile(values, 0.99, 0, method="lower"))
+
+
+def _varies(values: np.ndarray) -> np.ndarray:
+    """For each column, whether it changes by more than rounding."""
+    return values.max(0) / 2 - values.min(0) / 2 > 8 * np.finfo(float).eps * abs(values).max(0)
+
+
+def _moments(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    size = np.maximum(abs(values).max(0), np.finfo(float).tiny)  # so that no square overflows
+    mean = np.average(values / size, 0, weight)
+    return size * mean, size * np.average((values / size - mean) ** 2, 0, weight) ** 0.5

@@ -1,0 +1,1 @@
+"""How a frozen model runs under ``torch.export``, and so under ``torch.onnx.export``."""

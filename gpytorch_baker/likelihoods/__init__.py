@@ -1,0 +1,14 @@
+"""Likelihoods, and the observation models through which this package reads any likelihood."""
+
+from . import classes, gaussian
+from .observations import ObservationModel, observation_model, register_observation_model
+from .softmax import SoftmaxLikelihood
+
+__all__ = [
+    "ObservationModel",
+    "SoftmaxLikelihood",
+    "classes",
+    "gaussian",
+    "observation_model",
+    "register_observation_model",
+]

@@ -1,0 +1,179 @@
+"""Class labels: the probit, and the softmax."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from gpytorch import likelihoods
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor, distributions
+from torch.nn.functional import one_hot
+
+from .._utils.host import is_traced
+from .._utils.precision import full_precision
+from .._utils.protocols import inherits
+from ..linalg.moments import Moments
+from .observations import ObservationModel, check_targets, register_observation_model
+from .softmax import softmax_logits
+
+NUM_SOFTMAX_SAMPLES, NUM_TRAINING_SAMPLES = 512, 16
+
+
+class Classes(ObservationModel):
+    """A subclass gives the log probabilities of the classes, at latent values and integrated over them."""
+
+    _log_probs: Tensor | None = None
+    takes_options = False
+    export_obstacle: str | None = None
+
+    @classmethod
+    def reads_inputs(cls, likelihood: Any) -> bool:
+        return False
+
+    def log_probs_at(self, f: Tensor) -> Tensor:
+        """``... x n x C``, for latent values ``... x n x T``."""
+        raise NotImplementedError
+
+    def integrate(self) -> Tensor:
+        """:meth:`log_probs`, which calls this once."""
+        raise NotImplementedError
+
+    def conditional(self, f: Tensor) -> Any:
+        return distributions.Categorical(logits=self.log_probs_at(f))
+
+    def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
+        log_probs = self.log_probs_at(f)
+        return label_log_probs(log_probs, check_targets("target", y, log_probs.shape[:-1], 1), "target")
+
+    def log_probs(self) -> Tensor:
+        if self._log_probs is None:
+            self._log_probs = self.integrate()
+        return self._log_probs
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        log_probs = self.log_probs()
+        return label_log_probs(log_probs, check_targets("y", y, log_probs.shape[1:-1], 1), "y")
+
+    def _scalar_latent(self) -> tuple[Tensor, Tensor]:
+        raise ValueError("Class labels have no mean, variance or quantiles. Use probs, or observed=False.")
+
+
+@register_observation_model(likelihoods.BernoulliLikelihood)
+class Probit(Classes):
+    r""":math:`p(y = 1) = E \, \Phi(f) = \Phi(\mu / \sqrt{1 + \sigma^2})`."""
+
+    @classmethod
+    def serves(cls, likelihood: Any) -> bool:
+        return inherits(likelihood, likelihoods.BernoulliLikelihood, "forward")
+
+    def log_probs_at(self, f: Tensor) -> Tensor:
+        return torch.special.log_ndtr(torch.cat([-f, f], -1))
+
+    def integrate(self) -> Tensor:
+        return self.log_probs_at(self.latent.mean / (1 + self.latent.variance).sqrt())
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        zero, one = self.log_probs().exp().split(1, -1)
+        return one, zero * one
+
+    def quantile(self, probability: float) -> Tensor:
+        return (self.log_probs()[..., :1].exp().mean(0) < probability).to(self.latent.mean)
+
+    def sample(self, f: Tensor) -> Tensor:
+        return super().sample(f).to(f)
+
+    _scalar_latent = ObservationModel._scalar_latent
+
+
+class OneAgainstRest(Classes):
+    """A probit GP for each class. They train apart, and their probabilities are scaled to sum to 1."""
+
+    def check(self) -> None:
+        """Any number of latent values will do."""
+
+    def log_probs_at(self, f: Tensor) -> Tensor:
+        return torch.special.log_ndtr(f).log_softmax(-1)
+
+    def integrate(self) -> Tensor:
+        return self.log_probs_at(self.latent.mean / (1 + self.latent.variance).sqrt())
+
+    def expected_log_prob(self, y: Tensor) -> Tensor:
+        mean, variance, _ = self.latent
+        each = Moments(mean.mT.unsqueeze(-1), variance.mT.unsqueeze(-1))
+        return Probit(self.likelihood, each).expected_log_prob(one_hot(y, mean.size(-1)).mT).sum(-2)
+
+
+@register_observation_model(likelihoods.SoftmaxLikelihood)
+class Softmax(Classes):
+    """Integrates with one set of quasi-random points for all rows, so that a row does not depend on the others."""
+
+    is_network = False  # whether the variances are known to be 0, where they cannot be read
+
+    def check(self) -> None:
+        self._logits(self.latent.mean[:0])
+
+    def _logits(self, f: Tensor) -> Tensor:
+        return softmax_logits(self.likelihood, f)
+
+    def _by_row(self, part: Tensor) -> Tensor:
+        """Latent values with the outputs last."""
+        return part
+
+    def log_probs_at(self, f: Tensor) -> Tensor:
+        return self._logits(self._by_row(f)).log_softmax(-1)
+
+    def expected_log_prob(self, y: Tensor) -> Tensor:
+        """By antithetic samples from the global generator. Correlations between the outputs are left out."""
+        mean, variance, _ = self.latent
+        noise = torch.randn_like(mean.expand(NUM_TRAINING_SAMPLES // 2, *mean.shape))
+        return self.log_likelihood(mean + variance.sqrt() * torch.cat([noise, -noise]), y).mean(0)
+
+    def approximate_log_probs(self) -> Tensor:
+        """MacKay's approximation, for each latent value by itself."""
+        return self.log_probs_at(self.latent.mean / (1 + torch.pi / 8 * self.latent.variance).sqrt())
+
+    @full_precision()
+    def integrate(self) -> Tensor:
+        mean, variance, covariance = *map(self._by_row, self.latent[:2]), self.latent.covariance
+        if self.is_network or not (is_traced(variance) or variance.any()):  # a plain network
+            return self._logits(mean).log_softmax(-1)
+        engine = torch.quasirandom.SobolEngine(mean.size(-1), scramble=True, seed=0)
+        half = torch.special.ndtri(engine.draw(NUM_SOFTMAX_SAMPLES // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
+        points = torch.cat([half, -half]).to(mean)
+        roots = variance.sqrt() if covariance is None else psd_safe_cholesky(covariance)
+        pieces = []
+        for centre, root in _row_chunks(mean, roots):
+            f = centre.unsqueeze(-2) + (points * root.unsqueeze(-2) if covariance is None else points @ root.mT)
+            pieces.append(self._logits(f).log_softmax(-1).logsumexp(-2) - math.log(len(points)))
+        return torch.cat(pieces).unflatten(0, mean.shape[:-1])
+
+
+@register_observation_model(likelihoods.DirichletClassificationLikelihood)
+class Dirichlet(Softmax):
+    """A batch of GPs, one for each class, whose latent values are the logits (Milios et al., 2018)."""
+
+    def _logits(self, f: Tensor) -> Tensor:
+        return f
+
+    def _by_row(self, part: Tensor) -> Tensor:
+        num_classes = self.likelihood.num_classes
+        if part.dim() < 4 or part.size(-3) != num_classes:
+            raise ValueError(f"A Dirichlet likelihood needs a model with batch shape [{num_classes}], a GP per class.")
+        return part.squeeze(-1).mT
+
+
+def label_log_probs(log_probs: Tensor, y: Tensor, name: str) -> Tensor:
+    """The entries of ``log_probs`` (``... x n x C``) that the labels ``y`` pick. ``name`` is for the error."""
+    y = y.to(log_probs.device)
+    labels, num_classes = y.long(), log_probs.size(-1)
+    if ((y != labels) | (labels < 0) | (labels >= num_classes)).any():
+        raise ValueError(f"{name} must hold class labels from 0 to {num_classes - 1}. Recode them.")
+    return log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+def _row_chunks(mean: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    last = mean.dim() - 2
+    if is_traced(mean):  # a graph cannot loop over the rows, so each draw is a chunk
+        return ((mean[k].flatten(0, last - 1), other[k].flatten(0, last - 1)) for k in range(len(mean)))
+    return zip(mean.flatten(0, last).split(256), other.flatten(0, last).split(256), strict=True)

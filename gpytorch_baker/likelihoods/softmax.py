@@ -1,0 +1,44 @@
+"""A softmax likelihood that mends a fault of GPyTorch's."""
+
+from typing import Any
+
+import gpytorch
+from torch import Tensor
+from torch.distributions import Categorical
+
+from .._utils.precision import full_precision
+
+
+class SoftmaxLikelihood(gpytorch.likelihoods.SoftmaxLikelihood):
+    r"""GPyTorch's softmax likelihood, :math:`p(y \mid f) = \mathrm{softmax}(W f)`, for batches of any size.
+
+    The stock class transposes its input whenever a batch has as many rows as there are latent functions, which
+    silently mixes up the rows. This one takes the same arguments and always reads ``... x n x num_features``.
+
+    >>> import torch
+    >>> likelihood = SoftmaxLikelihood(num_classes=2, mixing_weights=False)
+    >>> likelihood(torch.tensor([[0.0, 9.0], [0.0, 9.0]])).probs.argmax(-1)
+    tensor([1, 1])
+    """
+
+    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Categorical:
+        return Categorical(logits=softmax_logits(self, function_samples))
+
+    def expected_log_prob(self, observations: Tensor, function_dist: Any, *args: Any, **kwargs: Any) -> Tensor:
+        getattr(function_dist, "safe_readers", []).append(self)  # tells DKLBN that it need not warn
+        return super().expected_log_prob(observations, function_dist, *args, **kwargs)
+
+    def log_marginal(self, observations: Tensor, function_dist: Any, *args: Any, **kwargs: Any) -> Tensor:
+        getattr(function_dist, "safe_readers", []).append(self)
+        return super().log_marginal(observations, function_dist, *args, **kwargs)
+
+
+def softmax_logits(likelihood: gpytorch.likelihoods.SoftmaxLikelihood, f: Tensor) -> Tensor:
+    """The logits of the classes for latent values ``... x num_features``."""
+    if f.size(-1) != likelihood.num_features:
+        raise ValueError(
+            f"The likelihood expects {likelihood.num_features} latent functions, but got {f.size(-1)}. "
+            f"Build the model with num_outputs={likelihood.num_features}."
+        )
+    with full_precision():
+        return f if likelihood.mixing_weights is None else f @ likelihood.mixing_weights.mT

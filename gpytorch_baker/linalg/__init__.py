@@ -1,0 +1,1 @@
+"""Plain maths on tensors: the operators, and every solver."""

@@ -1,0 +1,61 @@
+"""A Gaussian conditioned on noisy values of itself, through a Cholesky factor in float64."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+
+class Conditional(NamedTuple):
+    r"""With :math:`L L^T` the covariance of the known values, :math:`r` their residual, and :math:`H = L^{-1} K_{f*}`:
+
+    .. math:: \mu_* = m_* + H^T L^{-1} r, \qquad \Sigma_* = K_{**} - H^T H
+
+    :param factor: :math:`L`, ``... x n x n``
+    :param white: :math:`L^{-1} r`, ``... x n x 1``
+    :param observed: ``... x n x 1``, False where a value is missing; or None.
+
+    >>> conditional = Conditional.given(torch.tensor([[2.0]]), torch.tensor([3.0]))
+    >>> round(conditional.mean_shift(conditional.whiten(torch.ones(1, 1))).item(), 6)
+    1.5
+    """
+
+    factor: Tensor
+    white: Tensor
+    observed: Tensor | None = None
+
+    @classmethod
+    def given(cls, covariance: Tensor, residual: Tensor) -> "Conditional":
+        """:param residual: ``... x n``. NaN marks a missing value."""
+        observed = ~residual.isnan().unsqueeze(-1)
+        if not observed.all():  # a missing value becomes independent of everything else
+            covariance = covariance * observed * observed.mT + (~observed[..., 0]).to(covariance).diag_embed()
+        factor = psd_safe_cholesky(covariance.double())
+        white = torch.linalg.solve_triangular(factor, residual.double().nan_to_num().unsqueeze(-1), upper=False)
+        return cls(factor, white, observed)
+
+    def whiten(self, cross: Tensor) -> Tensor:
+        """:math:`H`, from the covariance of the known values with others: ``... x n x m``."""
+        cross = cross.double() if self.observed is None else cross.double() * self.observed
+        return torch.linalg.solve_triangular(self.factor.double(), cross, upper=False)
+
+    def mean_shift(self, whitened: Tensor) -> Tensor:
+        """:math:`H^T L^{-1} r`: ``... x m``."""
+        return (whitened * self.white).sum(-2)
+
+    def extended(self, cross: Tensor, covariance: Tensor, residual: Tensor) -> "Conditional":
+        """Given ``m`` further values as well, in :math:`O(n^2 m)` time. ``covariance`` includes their noise."""
+        whitened = self.whiten(cross)
+        new = Conditional.given(covariance - whitened.mT @ whitened, residual - self.mean_shift(whitened))
+        top = torch.nn.functional.pad(self.factor.double(), (0, residual.size(-1)))
+        bottom = join([whitened.mT * new.observed, new.factor], -1)  # type: ignore[operator]
+        observed = torch.ones_like(self.white, dtype=torch.bool) if self.observed is None else self.observed
+        return Conditional(join([top, bottom]), join([self.white, new.white]), join([observed, new.observed]))  # type: ignore[list-item]
+
+
+def join(matrices: Sequence[Tensor], dim: int = -2) -> Tensor:
+    """Concatenate the rows, or the columns, of ``... x n x d`` tensors, broadcasting their batches."""
+    batch_shape = torch.broadcast_shapes(*(matrix.shape[:-2] for matrix in matrices))
+    return torch.cat([matrix.expand(*batch_shape, -1, -1) for matrix in matrices], dim)

@@ -1,0 +1,165 @@
+"""The two posteriors of an exact GP: over the weights of its features, and through a Cholesky factor."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import GridKernel, InducingPointKernel
+from gpytorch.models import ExactGP
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, RootLinearOperator
+from torch import Tensor, nn
+
+from .._utils.checks import check_tensor
+from .._utils.host import LAZY_EVALUATION, is_traced, replicate
+from ..likelihoods.gaussian import noise_covariance
+from ..linalg.dense import Conditional, join
+from ..linalg.kernel_matrices import dense_float64, features_of
+from ..linalg.moments import Moments
+from ..linalg.operators import FeatureOperator
+from ..linalg.weight_space import Weights, condition
+from .model import ModelPosterior
+from .posterior import Posterior, noise_operator
+from .prior import JointPrior, KernelCovariance, PriorPosterior, covariance_of, joint_prior
+
+MAX_DENSE_SIZE = 8192
+
+
+def exact_posterior(model: ExactGP) -> Posterior:
+    """The posterior of an exact GP whose ``forward`` is its prior."""
+    has_structure = any(isinstance(module, (GridKernel, InducingPointKernel)) for module in model.modules())
+    if model.train_inputs is None or model.train_targets is None or has_structure:
+        return ModelPosterior(model)
+    with LAZY_EVALUATION:  # nothing tells in advance whether forward computes with kernel matrices
+        prior, residual, noise = _training_terms(model)
+    covariance = covariance_of(prior)
+    takes_turns = not isinstance(covariance, KernelCovariance)
+    with LAZY_EVALUATION if takes_turns else nullcontext():
+        posterior: PriorPosterior
+        if covariance.num_outputs == 1 and isinstance(covariance.matrix(slice(1), slice(1)), FeatureOperator):
+            posterior = WeightPosterior(model, condition(features_of(covariance.matrix()), residual, noise))  # type: ignore[arg-type]
+        elif residual.size(-1) <= MAX_DENSE_SIZE:
+            total = dense_float64(covariance.matrix()) + noise.to_dense().double()
+            posterior = DensePosterior(model, Conditional.given(total, residual))
+        else:
+            return ModelPosterior(model)
+    posterior.takes_turns = takes_turns
+    return posterior
+
+
+def _training_terms(model: Any) -> tuple[MultivariateNormal, Tensor, LinearOperator]:
+    """The prior at the training rows, their residuals from its mean, and the covariance of their noise."""
+    for x in model.train_inputs:
+        check_tensor("The model's train_inputs", x)
+    allows_missing = gpytorch.settings.observation_nan_policy.value() != "ignore"
+    targets = model.train_targets
+    check_tensor("The model's train_targets", targets.nan_to_num(0, math.inf, -math.inf) if allows_missing else targets)
+    prior = model.forward(*model.train_inputs)
+    if targets.shape[-len(prior.event_shape) :] != prior.event_shape:
+        raise ValueError(
+            f"The model's train_targets have shape {tuple(targets.shape)}, but its prior at train_inputs has shape "
+            f"{tuple(prior.event_shape)}. Give one output as a vector, and flatten images into rows."
+        )
+    residual = (targets - prior.mean).flatten(-len(prior.event_shape))
+    return prior, residual, noise_covariance(model.likelihood, prior.mean, model.train_inputs)
+
+
+class WeightPosterior(PriorPosterior):
+    """A GP with a feature kernel. A prediction costs the same for any number of training rows."""
+
+    mean: Tensor
+    root: Tensor
+
+    def __init__(self, model: nn.Module, weights: Weights) -> None:
+        super().__init__(model)
+        self.takes_turns = False
+        self.register_buffer("mean", weights.mean)
+        self.register_buffer("root", weights.root)
+
+    def _prior(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Any]:
+        with self.turn():
+            prior = self.model.forward(*inputs)
+            return prior.mean, features_of(prior.lazy_covariance_matrix)
+
+    def forward(self, *inputs: Tensor) -> Moments:
+        prior_mean, features = self._prior(inputs)
+        mean, root = Weights(self.mean, self.root).project(features)
+        mean, variance = torch.broadcast_tensors(prior_mean + mean, root.square().sum(-1))
+        return Moments(mean.unsqueeze(-1), variance.unsqueeze(-1))
+
+    def covariance(self, *inputs: Tensor) -> LinearOperator:
+        return RootLinearOperator(Weights(self.mean, self.root).project(self._prior(inputs)[1])[1])
+
+    def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> "WeightPosterior":
+        mean, features = self._prior(inputs)
+        prior = Weights(self.mean.double(), self.root.double())
+        posterior = WeightPosterior(self.model, condition(features, y.squeeze(-1) - mean, noise_operator(noise), prior))
+        posterior.takes_turns = self.takes_turns
+        return posterior
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}factor" in state:  # release 0.2 kept a Cholesky factor for stock feature kernels
+            old = Conditional(*(state.pop(prefix + name) for name in ("factor", "white", "observed")))
+            model = replicate(self.model)
+            model.load_state_dict({key: state[f"{prefix}model.{key}"] for key in model.state_dict()})
+            whitened = old.whiten(features_of(model.forward(*model.train_inputs).lazy_covariance_matrix))  # type: ignore[arg-type]
+            values, vectors = torch.linalg.eigh(whitened.mT @ whitened)
+            state[f"{prefix}mean"] = old.mean_shift(whitened).unsqueeze(-1)
+            state[f"{prefix}root"] = vectors * (1 - values).clamp_min(0).sqrt().unsqueeze(-2)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+
+class DensePosterior(PriorPosterior):
+    """An exact GP with any other kernel."""
+
+    factor: Tensor
+    white: Tensor
+    observed: Tensor
+
+    def __init__(self, model: nn.Module, conditional: Conditional) -> None:
+        super().__init__(model)
+        for name in ("observed", "factor", "white"):
+            self.register_buffer(name, getattr(conditional, name))
+
+    @property
+    def conditional(self) -> Conditional:
+        return Conditional(self.factor, self.white, self.observed)
+
+    def forward(self, *inputs: Tensor) -> Moments:
+        with self.turn():
+            prior = joint_prior(self.model, self.model.train_inputs, inputs)
+            size, diagonal = prior.covariance.num_outputs, prior.covariance.diagonal()
+            blocks = None if size == 1 or is_traced(diagonal) else prior.covariance.blocks()
+        whitened, dtype = self.conditional.whiten(prior.cross), prior.cross.dtype
+        mean = prior.mean.double() + self.conditional.mean_shift(whitened)
+        variance = (diagonal.double() - (whitened * whitened).sum(-2)).clamp_min(0)
+        shape = (inputs[0].size(-2), size)
+        mean, variance = (part.to(dtype).unflatten(-1, shape) for part in torch.broadcast_tensors(mean, variance))
+        if blocks is None:
+            return Moments(mean, variance)
+        whitened = whitened.unflatten(-1, shape)
+        blocks = blocks - torch.einsum("...kna,...knb->...nab", whitened, whitened)
+        return Moments(mean, variance, blocks.expand(*mean.shape, size).to(dtype))
+
+    def _joint(self, inputs: tuple[Tensor, ...]) -> tuple[JointPrior, Tensor]:
+        with self.turn():
+            prior = joint_prior(self.model, self.model.train_inputs, inputs)
+            return prior, dense_float64(prior.covariance.matrix())
+
+    def covariance(self, *inputs: Tensor) -> LinearOperator:
+        prior, covariance = self._joint(inputs)
+        whitened = self.conditional.whiten(prior.cross)
+        return DenseLinearOperator((covariance - whitened.mT @ whitened).to(prior.cross.dtype))
+
+    def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> "DensePosterior":
+        prior, covariance = self._joint(inputs)
+        total = covariance + noise_operator(noise).to_dense()
+        model = replicate(self.model, share_tensors=True)
+        model.train_inputs = tuple(map(join, zip(model.train_inputs, inputs, strict=True)))
+        model.train_targets = None  # the conditional holds all that is needed of them
+        posterior = DensePosterior(model, self.conditional.extended(prior.cross, total, y.flatten(-2) - prior.mean))
+        posterior.takes_turns = self.takes_turns
+        return posterior

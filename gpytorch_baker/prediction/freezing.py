@@ -1,0 +1,120 @@
+"""``freeze`` and ``predict``."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from gpytorch.models import ExactGP
+from gpytorch.models.deep_gps import DeepGP
+from torch import Tensor, nn
+
+from .._utils.host import BatchNorm
+from .._utils.precision import full_precision
+from .._utils.protocols import HasExtractor, declares
+from .._utils.rows import Inputs
+from ..draws import DrawSet, count_draws, held_copy, random_modules
+from ..posteriors import Posterior, posterior_of
+from ..posteriors.choice import complete_strategies
+from .frozen import Frozen, FrozenDeepKernel
+from .prediction import Prediction
+
+
+def freeze(
+    model: nn.Module, likelihood: Likelihood | None = None, *, num_draws: int | None = None, seed: int = 0
+) -> Frozen:
+    """Copy ``model`` under ``num_draws`` fixed draws, and factorize each once. The model itself is not touched.
+
+    :param model: An ``ExactGP``, an ``ApproximateGP``, or any module that returns a tensor or a ``MultivariateNormal``.
+    :param likelihood: Default: the model's own ``likelihood``, if it has one.
+    :param num_draws: Default: all stored sets of batch-norm statistics; else 32; and 1 if nothing is random.
+    :param seed: The same seed gives the same frequencies. Batch-norm statistics are taken in their stored order.
+
+    >>> from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
+    >>> model = BatchNormExtractor.mlp(3, num_features=1)
+    >>> collect_statistics(model, torch.randn(200, 3))
+    >>> x = torch.randn(5, 3, requires_grad=True)
+    >>> mean, variance = freeze(model)(x)
+    >>> torch.autograd.grad(variance.sum(), x)[0].shape
+    torch.Size([5, 3])
+    """
+    num_draws = count_draws(model, num_draws)
+    if likelihood is not None and not isinstance(likelihood, Likelihood):
+        raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
+    _check_supported(model, likelihood)
+    with torch.inference_mode(False), torch.no_grad(), full_precision():
+        model, likelihood = held_copy(nn.ModuleList([model, likelihood]))  # type: ignore[list-item]
+        complete_strategies(model)
+        if likelihood is None and isinstance(getattr(model, "likelihood", None), Likelihood):
+            likelihood = model.likelihood
+        draws = DrawSet(model, num_draws, seed)
+        if not draws.modules:
+            return Frozen([posterior_of(model)] * num_draws, likelihood)
+        if not (declares(model, HasExtractor) and model.can_drop_extractor()):
+            return Frozen(map(posterior_of, draws.copies()), likelihood)
+        heads = map(_head_of, draws.copies())
+        is_shared = len(draws.modules) == 1 and not model.head_depends_on_extractor()
+        return FrozenDeepKernel(model, [next(heads)] * num_draws if is_shared else heads, likelihood)
+
+
+def _head_of(replica: Any) -> Posterior:
+    replica.drop_extractor()
+    return posterior_of(replica)
+
+
+def _check_supported(model: nn.Module, likelihood: nn.Module | None) -> None:
+    parts = nn.ModuleList([model, likelihood]).modules()  # type: ignore[list-item]
+    if any(random_modules(part) for part in parts if isinstance(part, Likelihood)):
+        raise ValueError("GPyTorch never redraws a noise model. Give it a deterministic kernel: ExpectedBaKerKernel.")
+    if isinstance(model, Frozen):
+        raise TypeError("The model is frozen already. Call its predict method.")
+    if isinstance(model, ExactGP) and any(hasattr(model, name) for name in ("input_transform", "outcome_transform")):
+        raise ValueError(
+            "The model has BoTorch transforms, which this function would skip. Build it with outcome_transform=None "
+            "and no input_transform, or use its own posterior method; BaKerGP's is the mixture over draws."
+        )
+    for module in model.modules():
+        if isinstance(module, DeepGP):
+            raise TypeError(
+                "A DeepGP samples its own hidden layers, which are no draws. Call it as GPyTorch's guide does."
+            )
+        if getattr(module, "grid_is_dynamic", False):
+            raise ValueError(
+                "A grid that follows the inputs makes one prediction depend on the others. Pass grid_bounds=."
+            )
+    for layer in set(model.modules()) - set(nn.ModuleList(random_modules(model)).modules()):
+        if isinstance(layer, BatchNorm) and layer.running_mean is None:
+            raise ValueError(
+                "A batch-norm layer has track_running_stats=False, so each prediction would depend on the other test "
+                "points. Wrap its network in a BatchNormExtractor."
+            )
+
+
+def predict(
+    model: nn.Module,
+    x: Inputs | Iterable[Any],
+    likelihood: Likelihood | None = None,
+    *,
+    num_draws: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    noise: Tensor | float | None = None,
+) -> Prediction:
+    r"""The predictive mixture :math:`\frac{1}{K} \sum_k p(f \mid x, \text{draw } k)`, for any model, in either mode.
+
+    This is ``freeze(model, ...).predict(x, ...)``; call :func:`freeze` yourself to predict more than once.
+
+    :param x: The test inputs, a tuple of them for a model that takes several, or a ``DataLoader``.
+    :param batch_size: How many rows go through the model at once (default 512). It does not change the result.
+    :param noise: The known noise variance at the test points, a number or one per point. It replaces the likelihood's,
+        but for the part that a ``FixedNoiseGaussianLikelihood`` has learned in addition.
+
+    >>> from gpytorch.likelihoods import BernoulliLikelihood
+    >>> from gpytorch_baker.models import DKLBN
+    >>> from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
+    >>> model = DKLBN(BatchNormExtractor.mlp(3, num_draws=4), num_inducing=8)
+    >>> collect_statistics(model, torch.randn(200, 3))
+    >>> predict(model, torch.randn(5, 3), BernoulliLikelihood()).draw_probs.shape
+    torch.Size([4, 5, 2])
+    """
+    return freeze(model, likelihood, num_draws=num_draws, seed=seed).predict(x, batch_size=batch_size, noise=noise)
