@@ -54,6 +54,7 @@ def download(folder):
     return folder / archive.name.removesuffix(".tar.gz")
 
 
+@pytest.mark.slow
 def test_the_patch_applies_to_gpytorch_and_its_tests_pass_there(tmp_path):
     tree, patch = download(tmp_path), tmp_path / "baker.patch"
     main([str(tree), str(patch)])

@@ -14,25 +14,36 @@ PUBLIC = {
     "gpytorch.variational": ["variational.CopulaVariationalStrategy"],
 }
 
+# What no code names, since a decorator registers it. It comes along too, so its home must be one that gets imported.
+REGISTERED = [
+    "likelihoods.gaussian.Gaussian",
+    *(f"likelihoods.classes.{name}" for name in ("Probit", "Softmax", "Dirichlet")),
+    *(f"likelihoods.cdf._{name}" for name in ("student", "beta", "poisson", "negative_binomial")),
+]
+
 # The module that a definition moves to. The first match counts, and {} is the last part of its present module.
+# Modules that share a home follow each other there in the order of their patterns.
 HOMES = {
     f"{OURS}.settings.*Warning": "gpytorch.utils.warnings",
     f"{OURS}.settings.*": "gpytorch.settings",
     f"{OURS}.copulas.FAMILIES": "gpytorch.copulas.families",
     f"{OURS}.copulas.*": "gpytorch.copulas.{}",
-    **{
-        f"{OURS}.{name}.*": "gpytorch.bridges.{}"
-        for name in ("bridge", "draws", "spectra", "_gaussian_pair", "_ledger")
-    },
+    f"{OURS}.bridge.*": "gpytorch.bridges.{}",
+    f"{OURS}.draws.clock.*": "gpytorch.bridges.clock",
+    f"{OURS}.draws.*": "gpytorch.bridges.draws",
+    f"{OURS}.spectra.*": "gpytorch.bridges.spectra",
     f"{OURS}.kernels.*": "gpytorch.kernels.{}",
     f"{OURS}.mlls.*": "gpytorch.mlls.{}",
     f"{OURS}.variational.mixin.*": "gpytorch.variational._copula_kl",
     f"{OURS}.variational.*": "gpytorch.variational.copula_variational_strategy",
     f"{OURS}.prediction.*": "gpytorch.prediction.{}",
-    f"{OURS}.likelihoods.*": "gpytorch.prediction._likelihoods",
+    f"{OURS}.posteriors.*": "gpytorch.prediction._{}",
+    f"{OURS}.likelihoods.observations.*": "gpytorch.prediction.observations",
+    f"{OURS}.likelihoods.*": "gpytorch.prediction.observations",
+    f"{OURS}.initialization.initialize.*": "gpytorch.initialization",
     f"{OURS}.initialization.*": "gpytorch.initialization",
-    f"{OURS}._host.*": "gpytorch.utils._data",
-    f"{OURS}.operators.*": "gpytorch.utils.feature_operators",
+    f"{OURS}._utils.*": "gpytorch.utils._{}",
+    f"{OURS}.linalg.operators.*": "gpytorch.utils.feature_operators",
     f"{OURS}.*": "gpytorch.utils.{}",
     "conftest.*": "test.conftest",
     "tests.test_baker_kernel.*": "test.kernels.test_baker_kernel",
@@ -51,10 +62,11 @@ HOMES = {
 LEFT_OUT = (
     f"{OURS}.models.*",
     f"{OURS}.nn.*",
-    f"{OURS}.prediction.exported.*",  # torch.export, which leans on torch's private parts
-    f"{OURS}.prediction.tracing.*",
-    f"{OURS}._host.is_traced",
-    f"{OURS}._host.for_any_gpytorch",
+    f"{OURS}.export.*",  # torch.export, which leans on torch's private parts
+    f"{OURS}.variational.weight_space.*",
+    f"{OURS}._utils.host.is_traced",
+    f"{OURS}._utils.host.for_any_gpytorch",
+    *(f"{OURS}._utils.protocols.{name}" for name in ("FlattensInputs", "HasExtractor", "HasRowDim", "HasStart")),
 )
 LEFT_OUT_ATTRIBUTES = ("as_rows", "inducing_space", "row_dim", "returning", "_exported_members")
 LEFT_OUT_WORDS = ("DKL-BN", "as_rows", r"torch\.export")
@@ -109,11 +121,15 @@ NOTEBOOK = ("tutorials/01_nonstationary_kernel.ipynb", "examples/01_Exact_GPs/Ba
 
 # Wording that suits only a separate package. A pattern that no longer matches does no harm.
 WORDING = {
+    r" *@pytest\.mark\.slow\n|,\s+marks=pytest\.mark\.slow\b": "",  # GPyTorch registers no such marker
     r"  # type: ignore\[.*?\]": "",
     r", unless the model has a ``row_dim``": "",
     r"  # .*exported graph.*": "",
     r"[Tt]his package's kernels and networks": "kernels with a bridge",
     rf":mod:`~{OURS}\.spectra`": ":mod:`.spectra`",
+    r"( *>>> )(?=evaluate_kernel\()": r"\1from gpytorch.kernels import LinearKernel, ScaleKernel\n\1",  # see DEFERRED
+    r"\s+No other module reads [^.]*``HOOKS``\.": "",
+    r" Prediction, export and the estimators use only this\.": "",
     r"``ScaleKernel``s": "scale kernels",
     r"see fit_over_draws": "optimizer=fit_gpytorch_mll_torch",
     r"; BaKerGP's is the mixture over draws": "",

@@ -18,7 +18,7 @@ FUTURE = "from __future__ import annotations\n\n"
 def python_files(selection: Selection, prose: Prose) -> Iterator[tuple[str, str]]:
     """The path and the text of each module that is new or changed."""
     sources, statements = selection.sources, defaultdict(list)
-    for name in sorted({symbol.module for symbol in selection.symbols}):
+    for name in sorted({symbol.module for symbol in selection.symbols}, key=_place):
         for names, text in sources[name].statements:
             chosen = sorted({Symbol(name, each) for each in names} & selection.symbols)
             if chosen:
@@ -56,6 +56,10 @@ def python_files(selection: Selection, prose: Prose) -> Iterator[tuple[str, str]
             new = [each for each in layout.PUBLIC if each.rpartition(".")[0] == package and not sources.path(each)]
             subpackages = [each.rpartition(".")[2] for each in new]
             yield path, _add_to_all(_add_imports(sources[package].text, lines, subpackages), subpackages + names)
+
+
+def _place(module: str) -> tuple[int, str]:
+    return next(index for index, pattern in enumerate(layout.HOMES) if matches(f"{module}.", (pattern,))), module
 
 
 class Writer:

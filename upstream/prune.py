@@ -49,7 +49,7 @@ def _fold(node: ast.AST, is_absent: Callable[[ast.expr], bool], constants: dict[
         return all(map(is_absent, classes.elts if isinstance(classes, ast.Tuple) and classes.elts else [classes]))
 
     match node:
-        case ast.Call(ast.Name("isinstance"), [_, classes]) if are_absent(classes):
+        case ast.Call(ast.Name("isinstance" | "declares"), [_, classes]) if are_absent(classes):
             return ast.Constant(False)
         case ast.Call(ast.Name("isinstance"), [value, ast.Tuple(classes)]) if any(map(is_absent, classes)):
             return ast.Call(node.func, [value, ast.Tuple([c for c in classes if not is_absent(c)])], [])

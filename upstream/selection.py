@@ -32,7 +32,8 @@ class Selection:
         self.public = {
             symbol: package for package, names in layout.PUBLIC.items() for name in names for symbol in self._find(name)
         }
-        self.symbols = self._closure(*self.public)
+        registered = [symbol for name in layout.REGISTERED for symbol in self._find(name)]
+        self.symbols = self._closure(*self.public, *registered)
         if missing := sorted(str(symbol) for symbol in self.symbols if matches(str(symbol), layout.LEFT_OUT)):
             raise ValueError(
                 f"The exported code needs {', '.join(missing)}, which upstream/layout.py leaves out. "
