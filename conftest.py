@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 import gpytorch
 import pytest
@@ -12,6 +13,8 @@ settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+if sys.version_info < (3, 11):  # BoTorch cannot be installed
+    collect_ignore_glob = ["tests/test_botorch*.py", "gpytorch_baker/botorch/*"]
 
 
 def pytest_addoption(parser):

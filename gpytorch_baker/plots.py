@@ -41,7 +41,7 @@ def plot_prediction(
 
     :param x: Where each row goes on the horizontal axis: ``n`` or ``n x 1``, in any order.
     :param output: Which output to show, if the moments are ``n x T``.
-    :param observed: Also draw the 95% interval for a new observation, which needs Gaussian noise.
+    :param observed: Also draw the 95% interval for a new observation, which needs a likelihood.
 
     >>> from gpytorch_baker import predict
     >>> x = torch.linspace(0, 1, 20).unsqueeze(-1)

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import os
+import re
+import sys
 import warnings
 
 import gpytorch
@@ -132,3 +134,14 @@ def require_data(relative):
         if os.environ.get("GPYTORCH_BAKER_REQUIRE_DATA"):
             raise
         pytest.skip(str(error))
+
+
+def skip_failed_download(message):
+    """Skip the test, or fail it where the network is required."""
+    is_required = os.environ.get("CI") or os.environ.get("GPYTORCH_BAKER_REQUIRE_NETWORK")
+    (pytest.fail if is_required else pytest.skip)(message)
+
+
+def require_python_for(code):
+    if sys.version_info < (3, 11) and re.search(r"(?m)^(import|from) (gpytorch_baker\.)?botorch", code):
+        pytest.skip("BoTorch needs Python 3.11.")

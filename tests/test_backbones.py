@@ -18,7 +18,7 @@ from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics, stacked
 
 from .cases.dklbn import CASES
-from .helpers import perturb, single_draws, toy, train
+from .helpers import perturb, single_draws, skip_failed_download, toy, train
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -126,7 +126,7 @@ def pretrained():
     try:
         network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=5)
     except Exception as error:  # the hub's client has many ways to fail
-        pytest.skip(f"timm could not download resnet18.a1_in1k: {error}")
+        skip_failed_download(f"timm could not download resnet18.a1_in1k: {error}")
     return network.eval(), torch.rand(16, 3, 32, 32)
 
 

@@ -159,6 +159,7 @@ def test_initialization_sees_the_transformed_data():
     assert model.covar_module.outputscale.item() == pytest.approx(19 / 20)
 
 
+@pytest.mark.slow
 def test_the_package_needs_botorch_only_for_this_part():
     code = "import sys, gpytorch_baker; assert 'botorch' not in sys.modules; sys.modules['botorch'] = None"
     result = subprocess.run([sys.executable, "-c", f"{code}; import gpytorch_baker.botorch"], capture_output=True)

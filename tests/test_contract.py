@@ -16,13 +16,21 @@ from gpytorch_baker.draws import random_modules
 
 from .cases import CASES
 from .cases.common import D, exact, svgp, variational
-from .cases.kernels import FEATURE_KERNELS
+from .cases.kernels import FEATURE_KERNELS, KERNELS
 from .helpers import our_warnings, recording_draws, single_draws, train, unchanged
 
 TEST_X = torch.randn(7, D, generator=torch.Generator().manual_seed(2))
 
 
-@pytest.fixture(params=CASES)
+def is_variant(name):
+    """Whether the case differs from another only in an option of its kernel, or in that kernel's place."""
+    model, _, kernel = name.partition(", ")
+    in_both = ("scaled", "warped", "expected")
+    in_exact = ("point", "gumbel", "deep", "active dims", "rbf + baker", "used twice", "no bridge")
+    return model in ("exact", "svgp") and kernel in KERNELS and kernel not in in_both + in_exact * (model == "exact")
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * is_variant(name)) for name in CASES])
 def make(request):
     return CASES[request.param]
 

@@ -1,7 +1,7 @@
 """Every tensor follows its module's device: ``pytest tests/test_devices.py --device cuda``.
 
 Without the option the ``meta`` device stands in. It holds no values, so only code that reads none can run there; the
-other tests then run on the CPU, where they check copies but not placement.
+other tests skip.
 """
 
 import copy
@@ -30,7 +30,9 @@ def device(request):
 
 @pytest.fixture
 def real_device(device):
-    return torch.device("cpu") if device.type == "meta" else device
+    if device.type in ("meta", "cpu"):
+        pytest.skip("This compares a device with the CPU. Name one, as in --device cuda.")
+    return device
 
 
 PARTS = {

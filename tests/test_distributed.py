@@ -60,6 +60,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_equal_and_equal_one_process(ranks):
     assert_close(ranks[1], ranks[0], rtol=0, atol=0)
     for kind in KINDS[:-1]:  # batch norm has each rank's own statistics

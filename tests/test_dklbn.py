@@ -200,6 +200,7 @@ def test_a_loader_is_sampled_evenly_and_not_kept():
             initialize_from_data(model, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixing", [False, True])
 def test_ten_classes_train_with_small_steps(mixing):
     x, y = (torch.tensor(part) for part in load_digits(return_X_y=True))
@@ -304,6 +305,7 @@ def test_distant_inputs_keep_distinct_features():
     assert (near - far).norm() > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "classes", "regression", "tasks", "baker head", "input space"])
 def test_it_learns(task):
     x = 1e6 + 1000 * torch.randn(400, 3).double()

@@ -159,6 +159,7 @@ def test_redraw_follows_the_global_seed():
     assert not torch.equal(features[0], features[1])
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_in_torch():
     code = """
 import torch, gpytorch

@@ -12,11 +12,12 @@ from gpytorch_baker import predict
 from gpytorch_baker.__main__ import main
 from gpytorch_baker.kernels import BaKerKernel
 
-from .helpers import our_warnings, require_data
+from .helpers import our_warnings, require_data, require_python_for
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_demo(capsys):
     main(["--steps", "150"])
     rows = {line[:24].strip(): line[24:].split() for line in capsys.readouterr().out.splitlines() if line[:2] == "  "}
@@ -31,11 +32,13 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs_without_warnings(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    require_python_for(code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     with our_warnings() as messages:
-        exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": "docs"})
+        exec(code, {"__name__": "docs"})
     assert messages == []
 
 
@@ -54,6 +57,7 @@ def test_airfoil():
     assert basics.regression_scores(model, split)["mse"] < 0.15
 
 
+@pytest.mark.slow
 def test_odd_against_even():
     require_data("images/MNIST/raw")
     mnist = data.mnist()

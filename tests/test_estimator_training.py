@@ -131,6 +131,7 @@ def test_a_stock_kernel_gives_scikit_learns_gp():
     assert (estimator.kl_weight_, estimator.kl_weight_scores_) == (1, {})
 
 
+@pytest.mark.slow
 @capped
 def test_the_kl_weight_falls_only_where_held_out_rows_gain():
     rng = np.random.default_rng(0)

@@ -55,7 +55,8 @@ NEED_A_GOOD_FIT = (
 
 def quick(kind, max_steps=2, **options):
     small = {"widths": (32, 16)} if "Net" in kind.__name__ else {"num_inducing": 16}
-    return kind(**{"max_steps": max_steps, "num_draws": 2, "kl_weight": 0.1, "random_state": 0} | small | options)
+    weight = {"beta" if "DKLBN" in kind.__name__ else "kl_weight": 0.1}
+    return kind(**{"max_steps": max_steps, "num_draws": 2, "random_state": 0} | weight | small | options)
 
 
 def table(kind, n=40, seed=0):
@@ -69,6 +70,7 @@ def outputs(estimator, x):
     return np.array(estimator.predict(x, return_std=True)) if is_regressor(estimator) else estimator.predict_proba(x)
 
 
+@pytest.mark.slow
 @parametrize_with_checks([quick(kind, 1) for kind in ALL])
 def test_scikit_learn_checks(estimator, check, request):
     check(
@@ -76,6 +78,7 @@ def test_scikit_learn_checks(estimator, check, request):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ALL)
 def test_the_defaults_learn_and_are_calibrated(kind):
     (x, y), (new_x, new_y) = table(kind, 300), table(kind, 1000, seed=1)
@@ -90,6 +93,7 @@ def test_the_defaults_learn_and_are_calibrated(kind):
         assert -np.log(estimator.predict_proba(new_x)[np.arange(1000), new_y]).mean() < 0.25
 
 
+@pytest.mark.slow
 def test_pipelines_searches_and_parallel_jobs():
     x, y = table(BaKerGPRegressor)
     search = GridSearchCV(
@@ -164,7 +168,7 @@ def test_awkward_data(kind, case):
     elif case == "degenerate y":
         y = np.full(30, 3.0) if kind in REGRESSORS else np.r_[2, y[1:]]
     with our_warnings() as messages:
-        estimator = quick(kind, 4, kl_weight="auto").fit(x, y)
+        estimator = quick(kind, 4, kl_weight="auto", **{"beta": None} if "DKLBN" in kind.__name__ else {}).fit(x, y)
         found = outputs(estimator, np.r_[x, 1e300 + x[:1]])
     assert messages == [] and np.isfinite(found).all()
     if kind in CLASSIFIERS:
@@ -351,7 +355,7 @@ def test_a_network_learns_categories_that_were_measured_repeatedly():
 
 def test_a_rare_class_stays_rare():
     x, y = np.random.default_rng(0).normal(size=(400, 2)), np.arange(400) < 4
-    estimator = quick(DKLBNClassifier, 60, kl_weight=1.0).fit(x + 4 * y[:, None], y)
+    estimator = quick(DKLBNClassifier, 60, beta=1.0).fit(x + 4 * y[:, None], y)
     assert estimator.predict_proba(x)[:, 1].mean() < 0.01
 
 

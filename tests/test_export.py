@@ -91,10 +91,15 @@ def build(name):
 
 
 def assert_agree(actual, expected):
-    """Up to rounding, relative to the largest entry."""
-    for got, wanted in zip(actual, expected, strict=True):
-        tolerance = 1e-4 if wanted.dtype == torch.float32 else 1e-8
-        assert_close(torch.as_tensor(got), wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
+    """The outputs for each of several batches, up to rounding.
+
+    Rounding errors follow the scale of an output, which is its largest entry in all batches. One row's entry may be
+    far smaller by cancellation, as the variance between two draws that nearly agree is.
+    """
+    for outputs, references in zip(zip(*actual, strict=True), zip(*expected, strict=True), strict=True):
+        tolerance = 1e-4 if references[0].dtype == torch.float32 else 1e-8
+        scale = max(reference.abs().max().item() for reference in references)
+        assert_close(list(map(torch.as_tensor, outputs)), list(references), rtol=0, atol=tolerance * scale)
 
 
 ELSEWHERE = """
@@ -106,6 +111,7 @@ assert not {"gpytorch_baker", "gpytorch", "linear_operator"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_saved_programs_run_without_this_package(tmp_path):
     expected = {}
     for name in MODELS:
@@ -116,10 +122,10 @@ def test_saved_programs_run_without_this_package(tmp_path):
         torch.save(inputs, tmp_path / f"{name}.in")
     subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=tmp_path, check=True)
     for name in MODELS:
-        for actual, wanted in zip(torch.load(tmp_path / f"{name}.out"), expected[name], strict=True):
-            assert_agree(actual, wanted)
+        assert_agree(torch.load(tmp_path / f"{name}.out"), expected[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_onnx(name, tmp_path):
     pytest.importorskip("onnxscript")
@@ -129,13 +135,13 @@ def test_onnx(name, tmp_path):
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     session = runtime.InferenceSession(tmp_path / "model.onnx", options, providers=["CPUExecutionProvider"])
-    for x, expected in pairs:
-        assert_agree(session.run(None, {"x": x.numpy()}), expected)
+    assert_agree([session.run(None, {"x": x.numpy()}) for x, _ in pairs], [expected for _, expected in pairs])
 
+    x, expected = pairs[-1]
     x.view(len(x), -1)[:2, 0] = torch.tensor([torch.nan, torch.inf])
     outputs = [torch.as_tensor(output) for output in session.run(None, {"x": x.numpy()})]
     assert all(output[:2].isnan().all() for output in outputs)
-    assert_agree([output[2:] for output in outputs], [output[2:] for output in expected])
+    assert_agree([[output[2:] for output in outputs]], [[output[2:] for output in expected]])
 
 
 def composite():
@@ -174,10 +180,8 @@ def assert_exports(frozen, *leading):
     example = torch.randn(*leading, 5, 2)
     with unchanged(frozen):
         module = torch.export.export(frozen, (example,), dynamic_shapes=batch(len(leading))).module()
-    for n in SIZES:
-        x = torch.randn(*leading, n, 2)
-        prediction = frozen.predict(x)
-        assert_agree(module(x), (prediction.mean, prediction.variance))
+    inputs = [torch.randn(*leading, n, 2) for n in SIZES]
+    assert_agree(map(module, inputs), [(each.mean, each.variance) for each in map(frozen.predict, inputs)])
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -27,7 +27,8 @@ def fitted_prediction(kind, x, y, test_x):
             fit(model, 40)
         else:
             elbo = gpytorch.mlls.VariationalELBO(GaussianLikelihood().initialize(noise=0.1), model, len(y)).to(x.dtype)
-            train(lambda: elbo(model(x), y), elbo, 100)
+            for steps, rate in ((100, 0.05), (50, 0.02)):  # at a constant rate the last step decides the error
+                train(lambda: elbo(model(x), y), elbo, steps, rate)
     assert messages == []
     return predict(model, test_x, num_draws=16)
 

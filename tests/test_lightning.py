@@ -50,6 +50,7 @@ def assert_same_state(module, state):
     assert_close(dict(module.state_dict()), dict(state), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_resumed_run_equals_the_run_that_never_stopped(page, name):
     torch.manual_seed(1)

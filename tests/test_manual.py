@@ -6,14 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "gpytorch_baker").rglob("*.py")}
-LAYERS = [
-    ("copulas", "spectra"),
-    ("bridge", "draws"),
-    ("nn",),
-    ("kernels", "variational", "mlls"),
-    ("models", "initialization", "prediction"),
-    ("estimators", "botorch", "plots", "__main__"),
-]
+PICTURE = re.search(r"```text\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)[1]
+DEPTH = {name: i for i, line in enumerate(PICTURE.split("   |\n")) for name in line.split("  ")[0].split(", ")}
 
 
 def test_troubleshooting_quotes_real_messages():
@@ -24,15 +18,22 @@ def test_troubleshooting_quotes_real_messages():
     assert [quote for quote in quotes if quote not in texts] == []
 
 
+def module_parts(path):
+    return path.relative_to(ROOT / "gpytorch_baker").with_suffix("").parts
+
+
+def test_the_picture_in_contributing_shows_every_module():
+    assert {module_parts(path)[0] for path in SOURCES} - {"__init__"} == set(DEPTH)
+
+
 def test_imports_follow_the_picture_in_contributing():
-    picture, depth = (ROOT / "CONTRIBUTING.md").read_text(), {n: i for i, layer in enumerate(LAYERS) for n in layer}
-    assert all(f"\n{', '.join(layer)} " in picture for layer in LAYERS)
     edges = set()
     for path, tree in SOURCES.items():
-        parts = path.relative_to(ROOT / "gpytorch_baker").with_suffix("").parts
-        for node in ast.walk(tree):
+        parts = module_parts(path)
+        for node in ast.walk(tree) if parts != ("__init__",) else ():
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-                edges |= {(parts[0], name) for name in names if parts[0] in depth and name in depth}
+                edges |= {(parts[0], name) for name in names if name in DEPTH}
     assert ("kernels", "bridge") in edges
-    assert [(user, used) for user, used in edges if depth[used] > depth[user]] == []
+    assert [(user, used) for user, used in edges if DEPTH[used] > DEPTH[user]] == []
+    assert {user for user, used in edges if used == "botorch"} == set()

@@ -291,6 +291,7 @@ def test_the_report_marks_unfinished_cells_and_tests_only_finished_ones(tmp_path
     assert "reaches the published mean on sonar;" in text and "![" not in text
 
 
+@pytest.mark.slow
 def test_quick_mode_runs_everything_and_keeps_out_of_the_repository(folder, tmp_path, monkeypatch):
     for name in ("RESULTS", "DOCS", "QUICK"):
         monkeypatch.setattr(command, name, tmp_path / name)

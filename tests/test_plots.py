@@ -135,6 +135,7 @@ def test_batch_norm_draws_count_once_each_and_so_does_a_mean_that_they_move(is_e
     model = (
         ExactDKLBN(images, torch.randn(40), likelihood, extractor, **parts) if is_exact else DKLBN(extractor, **parts)
     )
+    model, images = model.double(), images.double()
     collect_statistics(model, images, batch_size=4)
     plot_covariance(model, images[:5], ax=ax)
 
@@ -254,7 +255,7 @@ def batched():
         (lambda: plot_prediction(small_prediction(), range(5), output=1), ValueError, "has one output"),
         (lambda: plot_prediction(small_prediction(2), range(5)), ValueError, "Choose one with output="),
         (lambda: plot_prediction(small_prediction(2), range(5), output=2), ValueError, "from 0 to 1"),
-        (lambda: plot_prediction(small_prediction(), range(5), observed=True), ValueError, "needs Gaussian noise"),
+        (lambda: plot_prediction(small_prediction(), range(5), observed=True), ValueError, "needs a likelihood"),
         (lambda: plot_covariance(BaKerNet(1, 1, widths=(2,)), torch.zeros(3, 1)), TypeError, "kernel, ExactGP"),
         (lambda: plot_covariance(BaKerKernel(1), np.zeros(3)), TypeError, "must be a tensor"),
         (lambda: plot_covariance(BaKerKernel(2), torch.zeros(3)), ValueError, "2 columns"),

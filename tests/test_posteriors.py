@@ -113,9 +113,9 @@ def test_a_large_structured_gp_is_solved_precisely():
     errors = [each - covariance.diagonal() for each in (frozen(X)[1], model.eval()(X).variance)]
     assert_close(frozen(X)[0], mean, atol=2e-4, rtol=0)
     assert errors[0].abs().max() < errors[1].abs().max() / 4  # the second is at GPyTorch's own tolerance
-    step = torch.tensor([1e-3, 0])
-    slope = (frozen(X + step)[1] - frozen(X - step)[1]) / 2e-3
-    assert_close(torch.autograd.grad(frozen(test_x)[1].sum(), test_x)[0][:, 0], slope, atol=1e-3, rtol=0.05)
+    dense = dense_posterior(model.covar_module, 0, x, y, model.likelihood.noise, test_x)[1].diagonal()
+    slopes = (torch.autograd.grad(variance.sum(), test_x) for variance in (frozen(test_x)[1], dense))
+    assert_close(*slopes, atol=1e-3, rtol=0)  # each is a difference of two terms of order 1
 
 
 @pytest.mark.parametrize("make", [Exact, lambda x, y, kernel, likelihood: LowRankGP(x, y, likelihood, kernel)])

@@ -14,6 +14,8 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from nbformat.v4 import new_code_cell, new_notebook
 
+from .helpers import require_python_for
+
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("tutorials/*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -48,13 +50,16 @@ def run(notebook, kernel):
         client.kc.stop_channels()
 
 
+@pytest.mark.slow
 @each_notebook
 def test_it_runs_in_smoke_mode_without_our_warnings(path, kernel):
     notebook = nbformat.read(path, 4)
     assert any('smoke_test = "SMOKE_TEST" in os.environ' in cell.source for cell in notebook.cells)
+    require_python_for("\n".join(cell.source for cell in notebook.cells))
     assert "BaKerWarning" not in run(notebook, kernel)
 
 
+@pytest.mark.slow
 def test_a_run_shows_warnings_and_errors_and_no_earlier_names(kernel):
     warns = (
         "import torch\nfrom gpytorch_baker.kernels import BaKerKernel\nBaKerKernel(1).eval().features(torch.ones(2))"

@@ -42,6 +42,7 @@ class Bridge(PairDistribution, RandomModule):
     :param initial_scale: Where :math:`s` starts, in (0, 1]. The locations start at random with variance
         :math:`1 - s^2`, so that together the frequencies follow the prior.
 
+    >>> from gpytorch_baker.copulas import GaussianCopula
     >>> bridge = Bridge((16, 3), posterior="copula", copula=GaussianCopula(0.6))
     >>> bridge().shape
     torch.Size([2, 16, 3])

@@ -24,6 +24,7 @@ class DrawSet:
 
     :param seed: Where the draws come from. By default they are the modules' own, which last for one optimizer step.
 
+    >>> import torch
     >>> from gpytorch_baker.kernels import BaKerKernel
     >>> kernel, x = BaKerKernel(2), torch.randn(5, 2)
     >>> draws = DrawSet(kernel, 3)

@@ -148,6 +148,7 @@ class DKLBNRegressor(Regressor, _DKLBN):
     :param num_inducing: The number of inducing points.
     :param beta: The factor on the KL of the GP's inducing values. Default: 1, the ELBO.
 
+    >>> import torch
     >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
     >>> model = DKLBNRegressor(random_state=0).fit(x, x.sin().ravel())
     >>> mean, std = model.predict([[1.57]], return_std=True)

@@ -99,7 +99,7 @@ class Gaussian(ObservationModel):
         return y.to(self.latent.mean)
 
     def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
-        if self.takes_options and not self._is_multitask:  # its forward is the authority
+        if self.likelihood is not None and self.takes_options and not self._is_multitask:  # its forward decides
             return super().log_likelihood(f, y)
         return _log_density(self.as_outputs("target", y) - f, self.noise)
 

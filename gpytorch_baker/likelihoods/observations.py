@@ -27,6 +27,7 @@ class ObservationModel:
     :param inputs: The model's inputs at those rows, for a likelihood that depends on them.
     :param options: For the likelihood's ``forward``.
 
+    >>> from gpytorch import likelihoods
     >>> latent = Moments(torch.zeros(1, 3, 1), torch.ones(1, 3, 1))
     >>> observation_model(likelihoods.LaplaceLikelihood(), latent).quantile(0.5).abs().max() < 1e-6
     tensor(True)

@@ -66,6 +66,7 @@ class Frozen(nn.Module):
         It returns a tensor for one name and a tuple for several, and shares this module's tensors.
 
         >>> from gpytorch.likelihoods import BernoulliLikelihood
+        >>> from gpytorch_baker import freeze
         >>> classifier = freeze(nn.Linear(3, 1), BernoulliLikelihood()).returning("probs")
         >>> classifier(torch.randn(5, 3)).shape
         torch.Size([5, 2])
