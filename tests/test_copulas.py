@@ -448,8 +448,9 @@ def test_gaussian_draws_from_a_raw_parameter_stay_in_float32(slope):
         lambda raw, x, n: GaussianCopula.from_raw(raw).couple(x, n), torch.tensor(slope), *SCORES.float().T
     )
     assert actual.dtype == torch.float32
-    assert_close(actual[:, 0].double(), (slope * first + noise) / norm, rtol=0, atol=2e-6)
-    assert_close(actual[:, 1].double(), (first - slope * noise) / norm**3, rtol=0, atol=2e-6 / norm)
+    rounding = 8 * 2**-24 * SCORES.abs().max().item()  # eight operations on terms of that size
+    assert_close(actual[:, 0].double(), (slope * first + noise) / norm, rtol=0, atol=rounding)
+    assert_close(actual[:, 1].double(), (first - slope * noise) / norm**3, rtol=0, atol=rounding / norm)
 
 
 OUT_OF_RANGE = {"gaussian": [-1.0, 1.0], "clayton": [-1.0, -2.0], "frank": [], "gumbel": [0.999], "amh": [-1.001, 1.0]}

@@ -322,7 +322,7 @@ def test_it_learns(task):
         "input space": {"inducing_space": "input"},
     }
     extractor = BatchNormExtractor.mlp(3, num_features=2, widths=[32], num_draws=8).double()
-    model = trained(extractor, x[:300], y[:300], likelihood, 150, num_outputs=num_outputs, **options.get(task, {}))
+    model = trained(extractor, x[:300], y[:300], likelihood, 300, num_outputs=num_outputs, **options.get(task, {}))
     collect_statistics(model, x[:300])
     p = predict(model, x[300:], likelihood)
     if task in ("regression", "tasks"):

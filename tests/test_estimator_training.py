@@ -215,7 +215,7 @@ class Faulty(ConstantMean):
 @pytest.mark.parametrize("kind", [BaKerGPRegressor, DKLBNRegressor])
 @pytest.mark.parametrize("fault", [None, torch.linalg.LinAlgError])
 def test_training_recovers(kind, fault):
-    estimator = kind(mean=Faulty(fault, (1, 20)), max_steps=60, kl_weight=1.0, random_state=0).fit(*sine())
+    estimator = kind(mean=Faulty(fault, (1, 20)), max_steps=120, kl_weight=1.0, random_state=0).fit(*sine())
     assert Faulty.calls > 20 and estimator.score(*sine(seed=1)) > 0.7
 
 

@@ -84,13 +84,25 @@ def test_the_defaults_learn_and_are_calibrated(kind):
     (x, y), (new_x, new_y) = table(kind, 300), table(kind, 1000, seed=1)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        estimator = kind(random_state=0).fit(x, y)
-    assert estimator.score(new_x, new_y) > 0.9
-    if kind in REGRESSORS:  # the noise is estimated from as few as 60 rows, so to within 9%
-        lower, upper = estimator.predict_interval(new_x)
-        assert 0.87 < np.mean((lower < new_y) & (new_y < upper)) < 0.998
+        fits = [kind(random_state=seed).fit(x, y) for seed in range(3 if kind in REGRESSORS else 1)]
+    assert all(estimator.score(new_x, new_y) > 0.9 for estimator in fits)
+    if kind in REGRESSORS:
+        # A deviation from 60 validation rows has a standard error of 9%. Four of them below 1 leave a coverage of 0.78,
+        # and for the mean of three fits 0.87.
+        intervals = [estimator.predict_interval(new_x) for estimator in fits]
+        coverages = [np.mean((lower < new_y) & (new_y < upper)) for lower, upper in intervals]
+        assert min(coverages) > 0.78 and 0.87 < np.mean(coverages) < 0.998
     else:
-        assert -np.log(estimator.predict_proba(new_x)[np.arange(1000), new_y]).mean() < 0.25
+        assert -np.log(fits[0].predict_proba(new_x)[np.arange(1000), new_y]).mean() < 0.25
+
+
+@pytest.mark.parametrize("kind", [DKLBNRegressor, DKLBNClassifier])
+def test_a_kl_weight_without_frequencies_is_taken_for_beta_as_in_release_0_2(kind):
+    x, y = table(kind)
+    with pytest.warns(FutureWarning, match="Pass beta"):
+        old = quick(kind, 5, kl_weight=0.1, beta=None).fit(x, y)
+    assert_array_equal(outputs(old, x), outputs(quick(kind, 5, beta=0.1).fit(x, y), x))
+    assert not np.allclose(outputs(old, x), outputs(quick(kind, 5, beta=1.0).fit(x, y), x))
 
 
 @pytest.mark.slow
@@ -234,7 +246,7 @@ def test_known_noise_and_zero_weights_discount_rows(kind, options):
     is_bad = np.arange(100) % 3 == 0
     spoiled = y + 3 * is_bad
     for discount in ({"noise": np.where(is_bad, 1e3, 0.01)}, {"sample_weight": ~is_bad}):
-        estimator = quick(kind, 40, **options).fit(x, spoiled, **discount)
+        estimator = quick(kind, 100 if kind is DKLBNRegressor else 40, **options).fit(x, spoiled, **discount)
         assert estimator.score(x, y) > 0.8
     latent = estimator.predict_distribution(x[:2]).variance.numpy()
     assert_allclose(estimator.predict(x[:2], True, noise=[1.0, 2.0])[1] ** 2, latent + np.array([1, 2]))
