@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ._utils.host import clear_caches, reset_variational_distribution, uninitialized_strategies
 from ._utils.ranks import check_process_group
 from .draws.sets import synchronize
+from .mlls import VecchiaMarginalLogLikelihood
+from .mlls.monte_carlo import call_objective
 
 
 class _Objective(nn.Module):
@@ -20,7 +22,7 @@ class _Objective(nn.Module):
         self.objective: Any = objective
 
     def forward(self, x: Tensor, y: Tensor, **kwargs: Any) -> Tensor:
-        return self.objective(self.objective.model(x), y, **kwargs)
+        return call_objective(self.objective, self.objective.model(x), x, y, kwargs)
 
 
 def parallelize(objective: nn.Module, **options: Any) -> DistributedDataParallel:
@@ -31,15 +33,17 @@ def parallelize(objective: nn.Module, **options: Any) -> DistributedDataParallel
     norm is the exception: each rank's batch has its own statistics.) ``num_data`` counts the rows of all ranks.
 
     :param objective: Called as ``objective(objective.model(x), y)``, or a ``MonteCarloObjective`` around such a one.
+        Or a ``VecchiaMarginalLogLikelihood``: each rank then holds all rows, and calls ``wrapped(index)`` with its own.
     :param options: For ``DistributedDataParallel``.
     """
     check_process_group()
-    if any(isinstance(module, gpytorch.models.ExactGP) for module in objective.modules()):
+    takes_index = isinstance(objective, VecchiaMarginalLogLikelihood)
+    if not takes_index and any(isinstance(module, gpytorch.models.ExactGP) for module in objective.modules()):
         raise TypeError("An exact GP's objective is no sum over batches. Use LowRankGP(..., distributed=True).")
     with torch.no_grad():
         for strategy in uninitialized_strategies(objective):  # or the ranks would differ from the first call on
             reset_variational_distribution(strategy)
     clear_caches(objective)
     synchronize(objective)
-    module = _Objective(objective) if hasattr(objective, "model") else objective
+    module = _Objective(objective) if hasattr(objective, "model") and not takes_index else objective
     return DistributedDataParallel(module, **{"broadcast_buffers": False, **options})

@@ -1,5 +1,7 @@
 """Pictures of predictions, kernels and copulas. Each function draws on ``ax``, or on a new figure, and returns it."""
 
+import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import gpytorch
@@ -7,28 +9,33 @@ import numpy as np
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ApproximateGP, ExactGP
 from scipy import stats
 from torch import Tensor, nn
 
-from ._utils.checks import check_count, check_extra, check_tensor
+from ._utils.checks import check_count, check_extra, check_option, check_tensor
 from ._utils.host import is_interleaved
 from ._utils.precision import full_precision
+from ._utils.protocols import HasExtractor, declares
 from ._utils.rows import as_inputs, row_dim
 from ._utils.seeds import seeded
 from .copulas import Copula
 from .draws import DrawSet, held_copy, random_modules, stored_draws
+from .kernels.local import local_amplitude, local_lengthscale
 from .kernels.spectral_kernel import SpectralKernel
-from .prediction import Prediction
+from .prediction import Prediction, predict
 
 check_extra("matplotlib", "plots")
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["plot_copula", "plot_covariance", "plot_frequencies", "plot_prediction", "plot_reliability"]
+__all__ = ["plot_copula", "plot_covariance", "plot_field", "plot_frequencies", "plot_prediction", "plot_reliability"]
 
 COPULA_CELLS = 100
+FIELD_POINTS = {1: 200, 2: 40}  # along each axis, for one column and for two
+FIELD_LABELS = {"lengthscale": "local lengthscale", "amplitude": "prior deviation", "noise": "noise deviation"}
 
 
 def plot_prediction(
@@ -110,6 +117,55 @@ def plot_covariance(
     mesh = ax.pcolormesh(ticks, ticks, matrix, cmap="RdBu_r", vmin=-limit, vmax=limit, rasterized=True)
     ax.set(xlabel=name, ylabel=name, aspect="equal", ylim=sorted(ax.get_ylim(), reverse=True))
     _colorbar(ax, mesh, "covariance")
+    return ax
+
+
+def plot_field(
+    model: Any,
+    x: Any,
+    quantity: str = "lengthscale",
+    *,
+    columns: Sequence[int] | None = None,
+    likelihood: Likelihood | None = None,
+    num_draws: int = 8,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """How a GP differs from place to place, as a curve over one column or a map over two, on a logarithmic scale.
+
+    :param model: A GP with one output and a ``covar_module``, or a fitted ``BaKerGPRegressor``, in the user's units.
+    :param x: ``n x d`` inputs. The plot spans their range, and other columns stand at their medians.
+    :param quantity: ``"amplitude"`` is the prior standard deviation, and ``"noise"`` that of the noise.
+        ``"lengthscale"`` is the distance at which the correlation falls to 0.61, as an RBF kernel's does at one
+        lengthscale; for two columns it is the geometric mean of both.
+    :param columns: One or two. Default: the first two.
+    :param likelihood: For the noise of a model that does not hold it.
+
+    >>> from gpytorch_baker.likelihoods import HeteroskedasticLikelihood
+    >>> from gpytorch_baker.models import NearestNeighborGP
+    >>> x = torch.randn(50, 1)
+    >>> model = NearestNeighborGP(x, x[:, 0], HeteroskedasticLikelihood(1), gpytorch.kernels.RBFKernel())
+    >>> plot_field(model, x, "noise").get_ylabel()
+    'noise deviation'
+    """
+    label, rows = FIELD_LABELS[check_option("quantity", quantity, FIELD_LABELS)], _array("x", x)
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    columns = list(range(min(rows.shape[-1], 2)) if columns is None else columns)
+    if rows.ndim != 2 or len(set(columns)) not in FIELD_POINTS or not set(columns) <= set(range(rows.shape[1])):
+        raise ValueError(f"x must be n x d, and columns one or two of its columns, but got {rows.shape} and {columns}.")
+    ticks = [np.linspace(rows[:, j].min(), rows[:, j].max(), FIELD_POINTS[len(columns)]) for j in columns]
+    points = np.tile(np.median(rows, 0), (len(ticks[0]) ** len(columns), 1))
+    points[:, columns] = np.stack(np.meshgrid(*ticks), -1).reshape(len(points), -1)
+    values = _local_values(model, points, quantity, columns, likelihood, check_count("num_draws", num_draws))
+    if values.shape != (len(points),):
+        raise ValueError("plot_field is for a model with one output and no batch shape.")
+
+    ax, names = _axes(ax), getattr(model, "feature_names_in_", [f"column {j}" for j in range(rows.shape[1])])
+    if len(columns) == 1:
+        ax.plot(ticks[0], values)
+        ax.set(xlabel=names[columns[0]], ylabel=label, yscale="log")
+    else:
+        _colorbar(ax, ax.pcolormesh(*ticks, values.reshape(len(ticks[1]), -1), norm="log", rasterized=True), label)
+        ax.set(xlabel=names[columns[0]], ylabel=names[columns[1]])
     return ax
 
 
@@ -244,6 +300,43 @@ def _mixture_covariance(model: nn.Module, x: Tensor, num_draws: int, seed: int) 
             means.append(mean.double())
             total = total + covariance
     return total / num_draws + torch.stack(means, -1).cov(correction=0)
+
+
+@torch.no_grad()
+def _local_values(
+    model: Any, points: np.ndarray, quantity: str, columns: list[int], likelihood: Likelihood | None, num_draws: int
+) -> np.ndarray:
+    """The geometric mean over the draws; for the noise, the root of its mean variance."""
+    is_estimator = hasattr(model, "model_inputs")
+    gp = getattr(model, "model_", model)
+    if not isinstance(getattr(gp, "covar_module", None), Kernel) or declares(gp, HasExtractor):
+        raise TypeError("model must be a GP with a covar_module on its inputs, or a fitted BaKerGPRegressor.")
+
+    def inputs(rows: np.ndarray) -> Tensor:
+        flat = rows.reshape(-1, rows.shape[-1])
+        return (model.model_inputs(flat) if is_estimator else next(gp.parameters()).new_tensor(flat)).view(rows.shape)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "X does not have valid feature names")
+        if quantity == "noise":
+            prediction = (
+                model.predict_distribution(points)
+                if is_estimator
+                else predict(gp, inputs(points), likelihood, num_draws=num_draws)
+            )
+            return _array("The noise", prediction.observed_variance - prediction.variance) ** 0.5
+        x, segments = inputs(points), []
+        for column in columns if quantity == "lengthscale" else ():
+            distances = np.ptp(points[:, column]) * np.logspace(-3.5, 1, 28)
+            half = distances[:, None, None] / 2 * np.eye(points.shape[1])[column]
+            segments.append((inputs(points - half), inputs(points + half), x.new_tensor(distances)))
+    logs = []
+    for kernel in DrawSet(held_copy(gp.covar_module), num_draws, seed=0).copies():
+        if kernel.batch_shape:
+            return np.empty(0)
+        logs += [local_lengthscale(kernel, *each).log() for each in segments] or [local_amplitude(kernel, x).log()]
+    unit = getattr(model, "y_scale_", 1.0) if quantity == "amplitude" else 1.0
+    return unit * _array(f"The {quantity}", torch.stack(logs).mean(0).exp())
 
 
 def _prior(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:

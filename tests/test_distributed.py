@@ -15,13 +15,19 @@ from torch.testing import assert_close
 from gpytorch_baker import predict
 from gpytorch_baker.distributed import parallelize
 from gpytorch_baker.kernels import BaKerKernel
-from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO, StreamingMarginalLogLikelihood
-from gpytorch_baker.models import DKLBN, LowRankGP
+from gpytorch_baker.mlls import (
+    MonteCarloObjective,
+    NetworkELBO,
+    StreamingMarginalLogLikelihood,
+    VecchiaMarginalLogLikelihood,
+)
+from gpytorch_baker.models import DKLBN, LowRankGP, NearestNeighborGP
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor
 
+from .cases.fields import sharing_a_field
 from .helpers import SVGP, toy, train
 
-KINDS = ["streaming", "svgp", "several draws", "network", "dklbn"]
+KINDS = ["streaming", "neighbors", "svgp", "several draws", "network", "dklbn"]
 
 
 def run(kind, rank=None):
@@ -35,6 +41,14 @@ def run(kind, rank=None):
         model = LowRankGP(x[rows], y[rows], likelihood, kernel, distributed=rank is not None).double()
         train(StreamingMarginalLogLikelihood(likelihood, model), model, 3)
         return dict(model.named_parameters()) | {"prediction": predict(model, x[:3], num_draws=2).draw_means}
+
+    if kind == "neighbors":
+        kernel, likelihood, mean = sharing_a_field()
+        model = NearestNeighborGP(x, y, likelihood, kernel, mean=mean, num_neighbors=4).double()
+        mll = VecchiaMarginalLogLikelihood(likelihood, model)
+        call, index = (mll, torch.arange(40)) if rank is None else (parallelize(mll), torch.arange(rank, 40, 2))
+        train(lambda: call(index), model, 3)
+        return dict(model.named_parameters())
 
     if kind == "network":
         objective = NetworkELBO(likelihood, BaKerNet(2, 1, widths=(4, 3)), num_data=40).double()

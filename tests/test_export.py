@@ -70,6 +70,12 @@ MODELS = {  # how to make it, the shape of a row, and the outputs
         (*LATENT, "probs"),
     ),
     "variational, warped": (lambda: frozen_of(CASES["svgp, warped"]()), [2], LATENT),
+    "exact, heteroskedastic": (
+        lambda: frozen_of(CASES["exact, heteroskedastic"](), num_draws=2),
+        [2],
+        (*LATENT, "observed_variance"),
+    ),
+    "variational, shared field": (lambda: frozen_of(CASES["svgp, shared field"]()), [2], ("mean", "observed_variance")),
     "net": (lambda: frozen_of(CASES["net, tasks"](), num_draws=2), [2], ("mean", "observed_variance")),
     "lenet": (lenet, [1, 16, 16], (*LATENT, "probs")),
     "dklbn": (lambda: frozen_of(CASES["dklbn, regression"](), num_draws=2), [2], LATENT),

@@ -6,7 +6,13 @@ import gpytorch
 import torch
 from gpytorch.test import base_kernel_test_case, variational_test_case
 
-from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel, WarpedBaKerKernel
+from gpytorch_baker.kernels import (
+    BaKerKernel,
+    DeepBaKerKernel,
+    ExpectedBaKerKernel,
+    ModulatedBaKerKernel,
+    WarpedBaKerKernel,
+)
 from gpytorch_baker.variational import CopulaUnwhitenedVariationalStrategy, CopulaVariationalStrategy
 
 from .helpers import perturb, single_draws
@@ -52,6 +58,11 @@ class TestExpectedBaKerKernel(KernelContract, unittest.TestCase):
 class TestWarpedBaKerKernel(KernelContract, unittest.TestCase):
     def build(self, num_dims, **kwargs):
         return perturb(WarpedBaKerKernel(gpytorch.kernels.RBFKernel(), num_dims, **kwargs))
+
+
+class TestModulatedBaKerKernel(KernelContract, unittest.TestCase):
+    def build(self, num_dims, **kwargs):
+        return perturb(ModulatedBaKerKernel(gpytorch.kernels.RBFKernel(), num_dims, **kwargs))
 
 
 class StrategyContract(variational_test_case.VariationalTestCase):

@@ -45,6 +45,7 @@ __all__ = [
 HOOKS = {
     "torch.nn.Module": ("_apply", "_load_from_state_dict", "_save_to_state_dict"),
     "gpytorch.Module": ("_clear_cache",),
+    "gpytorch.likelihoods.GaussianLikelihood": ("_shaped_noise_covar",),
     "gpytorch.models.exact_prediction_strategies.DefaultPredictionStrategy": ("_memoize_cache",),
     "gpytorch.settings._feature_flag": ("_default",),
     "gpytorch.variational.UnwhitenedVariationalStrategy": ("_cholesky_factor",),

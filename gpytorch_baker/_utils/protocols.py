@@ -50,6 +50,13 @@ class StartsFromInputs(Protocol):
         """:param y: Regression targets, ``... x n x T``, unless a network has run on the way here."""
 
 
+class SumsOverRows(Protocol):
+    """A GP whose log marginal likelihood is a sum with a term for each training row."""
+
+    def log_densities(self, index: Tensor) -> Tensor:
+        """The terms of these ``m`` rows: ``m x batch_shape``."""
+
+
 class HasRowDim(Protocol):
     """A model whose inputs have their rows elsewhere than in dimension -2 (for a GP) or 0 (for a network)."""
 

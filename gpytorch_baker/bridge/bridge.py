@@ -1,7 +1,7 @@
 """A distribution over pairs of frequencies that holds a current draw, and adds its KL to the objective."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from .._utils.checks import check_kl_weight, check_option
 from .._utils.seeds import generator_for, new_seed
 from ..copulas import Copula
 from ..draws import Draw, RandomModule
+from ..draws.sets import using_each
 from .distribution import KLTerms, PairDistribution
 from .kl_term import add_to_objectives, exclude_from_objective
 from .monitor import TrainingMonitor, refuse_unscored_gradient
@@ -160,6 +161,11 @@ class Bridge(PairDistribution, RandomModule):
         """Drawn in float32 on the CPU, so that a seed means the same in every dtype and on every device."""
         return torch.randn(shape, generator=generator_for(self._seed), dtype=torch.float32, device="cpu").to(self.noise)
 
+    def collapse(self) -> None:
+        """In a copy to predict with, replace learned marginals by their medians, so that nothing is random."""
+        if self.posterior == "full":
+            self.posterior = "point"
+
     def mark_kl_paid(self, paid: bool = True) -> None:
         """Keep the KL out of the objective that is being evaluated, because the caller adds it."""
         exclude_from_objective(self, paid)
@@ -178,6 +184,12 @@ class Bridge(PairDistribution, RandomModule):
 def bridges(*modules: nn.Module) -> list[Bridge]:
     """The distinct bridges in ``modules``."""
     return list(dict.fromkeys(part for module in modules for part in module.modules() if isinstance(part, Bridge)))
+
+
+def at_medians(module: nn.Module) -> AbstractContextManager[None]:
+    """Within a block, put every bridge in ``module`` at the medians of its marginals."""
+    found = bridges(module)
+    return using_each(found, [torch.zeros_like(bridge.noise) for bridge in found])
 
 
 def kl_divergence(model: nn.Module) -> Tensor:

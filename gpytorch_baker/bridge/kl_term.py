@@ -17,6 +17,8 @@ from gpytorch.mlls import AddedLossTerm
 from gpytorch.priors import Prior
 from torch import Tensor, nn
 
+from .distribution import PairDistribution
+
 
 class _Evaluation(threading.local):
     """The objective that this thread is evaluating: the ``id`` of each term that it has read, and of each bridge."""
@@ -79,19 +81,42 @@ def add_to_objectives(module: Any, marker: KLMarker | None = None) -> None:
     module.register_prior("kl_prior", KLPrior(), uncounted_kl if marker is None else no_kl, ignore_sample)
 
 
+def add_likelihood_to_objectives(likelihood: Any) -> None:
+    """Make the objectives count the bridges in a likelihood too, which calls :func:`start_evaluation` when it runs.
+
+    An ELBO reads the priors of its likelihood, but the added loss terms of its model only.
+    """
+    likelihood.register_prior("kl_prior", KLPrior(), kl_outside_model, ignore_sample)
+
+
+def start_evaluation() -> None:
+    """Forget an objective whose priors have been read."""
+    _evaluation.note(None)
+
+
 def exclude_from_objective(bridge: nn.Module, is_counted: bool = True) -> None:
     """Note that the objective which is being evaluated has the KL of ``bridge`` already."""
-    _evaluation.note(None)
+    start_evaluation()
     (_evaluation.counted.add if is_counted else _evaluation.counted.discard)(id(bridge))
 
 
 def uncounted_kl(bridge: Any) -> Tensor:
     _evaluation.has_read_priors = True
-    is_evaluated = any(id(marker) in _evaluation.terms for marker in bridge.added_loss_terms())
-    if not is_evaluated or id(bridge) in _evaluation.counted:
+    if not _is_evaluated(bridge) or id(bridge) in _evaluation.counted:
         return bridge.noise.new_zeros(bridge.batch_shape)
     _evaluation.counted.add(id(bridge))
     return bridge.kl_weight * bridge.kl_divergence()
+
+
+def kl_outside_model(likelihood: nn.Module) -> Tensor:
+    _evaluation.has_read_priors = True
+    held: list[Any] = [module for module in likelihood.modules() if isinstance(module, PairDistribution)]
+    terms = [bridge.kl_weight * bridge.kl_divergence() for bridge in held if not _is_evaluated(bridge)]
+    return sum(terms, held[0].noise.new_zeros(held[0].batch_shape))
+
+
+def _is_evaluated(bridge: Any) -> bool:
+    return any(id(marker) in _evaluation.terms for marker in bridge.added_loss_terms())
 
 
 def no_kl(module: nn.Module) -> Tensor:

@@ -6,7 +6,7 @@ Columns and targets may have any scale. Each estimator takes these keyword argum
     the loss on validation rows. Below 1, the posterior is tempered.
 :learning_rate, batch_size: None leaves them to the model.
 :max_steps: The most steps for each KL weight, and for the last stage. Training stops earlier once it has converged.
-:num_draws: How many draws a prediction averages.
+:num_draws: How many draws a prediction averages. On the neighbour route, None uses the medians of the weights.
 :device: Where to train and predict.
 :verbose: Show a progress bar.
 :random_state: An integer makes the fit repeatable. torch's global generator is never touched.
@@ -16,10 +16,11 @@ After ``fit`` it has these attributes:
 
 :model\\_: The fitted GPyTorch model or network. It takes ``model_inputs(X)``, and a regressor's gives
     ``(y - y_center_) / y_scale_``.
-:route\\_: ``"dense"``, ``"streaming"`` or ``"variational"``.
+:route\\_: ``"dense"``, ``"neighbors"``, ``"streaming"`` or ``"variational"``.
 :kl_weight\\_, kl_weight_scores\\_: The KL weight, and the held-out loss of each that was tried.
 :n_iter\\_, loss_curve\\_: The number of steps, and the mean loss over each stretch of them.
-:noise\\_: For regressors, the noise variance in the units of ``y`` squared.
+:noise\\_: For regressors, the noise variance in the units of ``y`` squared. If it differs from place to place,
+    this is its mean over the training rows.
 """
 
 from .dklbn import DKLBNClassifier, DKLBNRegressor

@@ -101,7 +101,11 @@ class Estimator(BaseEstimator):
         self.n_iter_, self.loss_curve_ = training.steps, training.losses
         likelihood = learner.likelihood.cpu() if rows.num_classes else None
         self._predictor = Predictor(learner.model, likelihood, learner.num_draws, new_seed(), inputs, targets)
-        if not rows.num_classes:
+        self._predictor.noise_model = learner.noise_model
+        self._predictor.uses_medians = learner.uses_medians and self.num_draws is None
+        if learner.noise_model is not None:
+            self._predictor.noise = self._predictor.mean_noise(rows)
+        elif not rows.num_classes:
             self._predictor.noise = (
                 (learner.noise.detach() if rows.noise is None else rows.noise.mean(0)).double().cpu()
             )
@@ -184,7 +188,8 @@ class Regressor(RegressorMixin, Estimator):
     def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`, in the units of ``y``.
 
-        :param noise: The known noise variance of these rows, as for :meth:`fit`. Default: ``noise_``.
+        :param noise: The known noise variance of these rows, as for :meth:`fit`. Default: the learned noise, or
+            the mean of the known one.
         """
         x = self._inputs(X)
         return self._predictor.predict(x, self._known(noise, len(x)))

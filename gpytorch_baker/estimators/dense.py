@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._utils.host import is_traced
+
 
 class MaternKernel(gpytorch.kernels.MaternKernel):
-    """GPyTorch's Matern kernel. In training its gradient takes two passes over the matrix instead of a dozen.
+    """GPyTorch's Matern kernel. Its gradient in training takes two passes over the matrix instead of a dozen.
 
     >>> kernel, x = MaternKernel(ard_num_dims=2), torch.randn(5, 2)
     >>> torch.allclose(kernel(x).to_dense(), kernel.eval()(x).to_dense(), atol=1e-5)
@@ -18,19 +20,23 @@ class MaternKernel(gpytorch.kernels.MaternKernel):
     """
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        if diag or not self.training or params.get("last_dim_is_batch"):
+        is_differentiated = x1.requires_grad or x2.requires_grad or self.lengthscale.requires_grad
+        if diag or params.get("last_dim_is_batch") or is_traced(x1) or (is_differentiated and not self.training):
             return super().forward(x1, x2, diag=diag, **params)
         centre, scale = x1.detach().mean(-2, keepdim=True), math.sqrt(2 * self.nu) / self.lengthscale
-        return _Matern.apply((x1 - centre) * scale, (x2 - centre) * scale, self.nu)
+        first = (x1 - centre) * scale
+        return _Matern.apply(first, first if x1 is x2 else (x2 - centre) * scale, self.nu)
 
 
 class _Matern(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, nu: float) -> Tensor:
         r = torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist")
-        if torch.equal(a, b):
+        if a is b or torch.equal(a, b):
             r.diagonal(dim1=-1, dim2=-2).zero_()
         decay = r.clamp_(max=60).neg().exp_()  # denormal numbers are slow
+        if not any(ctx.needs_input_grad):
+            return decay if nu == 0.5 else decay.addcmul_(decay, r if nu == 1.5 else r.addcmul_(r, r, value=1 / 3))
         if nu == 0.5:  # the slope is -k'(r) / r
             value, slope = decay, torch.where(r > 1e-6, decay / r, 0)
         elif nu == 1.5:

@@ -3,15 +3,17 @@
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, MaternKernel
 from gpytorch.means import Mean
 
 from .._utils.checks import check_count, check_option
 from ..initialization import initialize_from_data
 from ..kernels import BaKerKernel
 from ..linalg.kernel_matrices import features_of
+from ..nn import BaKerField
 from .base import Classifier, Estimator, Regressor
-from .gp_learners import DenseClassification, DenseRegression, Streaming, Variational
+from .fields import FieldModel, default_field, field_model
+from .gp_learners import DenseClassification, DenseRegression, Neighbors, Streaming, Variational
 from .kernels import default_kernel, own_copy, own_kernel, scaled, start_default
 from .learner import Learner
 from .likelihoods import batch_of
@@ -29,58 +31,79 @@ class _GP(Estimator):
     _dtype = torch.float64
 
     def _learner(self, rows: Rows) -> Learner:
-        kernel, mean = self._kernel(rows).double(), own_copy("mean", self.mean, Mean)
-        route, num_inducing = self._route(rows, kernel), check_count("num_inducing", self.num_inducing)
+        batch_shape, num_inducing = batch_of(rows.num_outputs), check_count("num_inducing", self.num_inducing)
+        own = None if self.kernel is None else own_kernel(self.kernel, batch_shape, is_shared=rows.num_classes > 0)
+        route = self._route(rows, own and own.double())
+        parts = self._default_model(rows, route) if own is None else FieldModel(own, None)
+        if self.mean is not None:
+            parts = parts._replace(mean=own_copy("mean", self.mean, Mean))
         learner: Learner
         if route == "variational":
-            learner = Variational(rows, kernel, mean, num_inducing)
+            learner = Variational(rows, parts.kernel, parts.mean, num_inducing)
         elif route == "streaming":
-            learner = Streaming(rows, kernel, mean)
+            learner = Streaming(rows, parts.kernel, parts.mean)
+        elif rows.num_classes:
+            learner = DenseClassification(rows, parts.kernel, parts.mean)
+        elif route == "neighbors" or (own is None and rows.size > DenseRegression.batch_size):
+            learner = Neighbors(rows, parts, is_dense=route == "dense")
         else:
-            learner = (DenseClassification if rows.num_classes else DenseRegression)(rows, kernel, mean)
+            learner = DenseRegression(rows, *parts)
         y = None if rows.num_classes else learner.model_targets(rows.clipped_y)
         initialize_from_data(learner.double().model, rows.x, y, likelihood=learner.likelihood)
-        if self.kernel is None and route != "streaming":
-            start_default(kernel, is_regression=not rows.num_classes)
+        if own is None and route != "streaming":
+            start_default(parts.kernel, is_regression=not rows.num_classes)
+        if own is None and isinstance(learner, Neighbors):
+            learner.start_lengthscale(rows, next(k for k in parts.kernel.modules() if isinstance(k, MaternKernel)))
         return learner
 
-    def _kernel(self, rows: Rows) -> Kernel:
+    def _default_model(self, rows: Rows, route: str) -> FieldModel:
         num_dims, batch_shape = rows.x.size(-1), batch_of(rows.num_outputs)
-        if self.kernel is not None:
-            return own_kernel(self.kernel, batch_shape, is_shared=rows.num_classes > 0)
-        if self.route == "streaming":
-            return scaled(BaKerKernel(num_dims), batch_shape)
-        return default_kernel(num_dims, torch.Size() if rows.num_classes else batch_shape, not rows.num_classes)
+        if route == "streaming":
+            return FieldModel(scaled(BaKerKernel(num_dims), batch_shape).double(), None)
+        if route == "variational" or rows.num_classes:
+            kernel = default_kernel(num_dims, torch.Size() if rows.num_classes else batch_shape, not rows.num_classes)
+            return FieldModel(kernel.double(), None)
+        return field_model(self._field(rows.size, num_dims, batch_shape))
 
-    def _route(self, rows: Rows, kernel: Kernel) -> str:
-        route = check_option("route", self.route, ("auto", "dense", "streaming", "variational"))
+    def _field(self, num_rows: int, num_dims: int, batch_shape: torch.Size) -> BaKerField:
+        return default_field(num_rows, num_dims, batch_shape)
+
+    def _route(self, rows: Rows, kernel: Kernel | None) -> str:
+        """:param kernel: The user's."""
+        route = check_option("route", self.route, ("auto", "dense", "neighbors", "streaming", "variational"))
         with torch.no_grad():
-            has_features = features_of(kernel(rows.x[:2])) is not None
+            has_features = route == "streaming" if kernel is None else features_of(kernel(rows.x[:2])) is not None
         can_stream = has_features and not rows.num_classes and rows.num_outputs == 1
         if route == "streaming" and not can_stream:
             raise ValueError(
                 'route="streaming" is for regression on one target, with a kernel that has finitely many features, '
                 'such as BaKerKernel. Use route="auto".'
             )
+        if route == "neighbors" and rows.num_classes:
+            raise ValueError('route="neighbors" is for regression. Use route="auto".')
         if route != "auto":
             return route
         if rows.size <= MAX_DENSE_ROWS and rows.size**2 * rows.num_outputs <= MAX_DENSE_ENTRIES:
             return "dense"
-        return "streaming" if can_stream else "variational"
+        return "streaming" if can_stream else "variational" if rows.num_classes else "neighbors"
 
 
 class BaKerGPRegressor(Regressor, _GP):
     r"""A GP regressor whose kernel is stationary unless the data ask for more.
 
-    .. math:: k(x, x') = k_0(x + g(x), x' + g(x'))
+    .. math:: k(x, x') = \sum_j e^{a_j(x)} \, k_j(x + u(x), x' + u(x')) \, e^{a_j(x')}
 
-    Here :math:`k_0` is the sum of a Matern 5/2 and a Matern 1/2 kernel, and :math:`g` is a random BaKer mapping.
+    The :math:`k_j` are a Matern 5/2 and a Matern 1/2 kernel. One :class:`~gpytorch_baker.nn.BaKerField` gives the warp
+    :math:`u`, the log amplitudes :math:`a_j`, the log of the noise, and a term of the mean. On the variational route
+    there is only the warp.
     :mod:`gpytorch_baker.estimators` describes the other parameters.
 
-    :param kernel: Your own, for standardized columns. It is copied, and gets a ``ScaleKernel`` if it has none.
-    :param mean: Your own, for standardized targets. Default: a constant.
+    :param kernel: Your own, for standardized columns. It is copied, gets a ``ScaleKernel`` if it has none, and gets
+        no field.
+    :param mean: Your own, for standardized targets. Default: a constant, plus the field.
     :param route: ``"auto"`` is ``"dense"``, an exact GP, up to 3,000 rows. Beyond, it is ``"streaming"``, also exact,
-        for a feature kernel such as ``BaKerKernel`` and one target, and otherwise ``"variational"``.
+        for a feature kernel such as ``BaKerKernel`` and one target, and otherwise ``"neighbors"``, a
+        :class:`~gpytorch_baker.models.NearestNeighborGP`. ``"variational"`` has inducing points.
     :param num_inducing: The number of inducing points on the variational route.
 
     >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
@@ -124,8 +147,8 @@ class BaKerGPClassifier(Classifier, _GP):
     r"""A GP classifier with a warped Matern 5/2 kernel and :math:`p(y = 1 \mid f) = \Phi(f)`.
 
     More than two classes each get a function against the rest. The dense route is expectation propagation, and its
-    ``model_`` is the equivalent regression. The parameters are those of :class:`BaKerGPRegressor`, and
-    ``class_weight``.
+    ``model_`` is the equivalent regression. Beyond 3,000 rows the route is variational. The parameters are those of
+    :class:`BaKerGPRegressor`, and ``class_weight``.
 
     >>> model = BaKerGPClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()

@@ -1,6 +1,7 @@
-"""The three routes of a GP: dense, streaming and variational."""
+"""The routes of a GP: dense, nearest-neighbour, streaming and variational."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,16 +16,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._utils.chunks import Chunk
+from ..likelihoods.gaussian import power_term
+from ..linalg.kernel_matrices import dense_float64
 from ..mlls import StreamingMarginalLogLikelihood
-from ..models import LowRankGP
+from ..models import LowRankGP, NearestNeighborGP
+from ..nn.field import FieldPart, sharing_field_values
 from ..variational import CopulaIndependentMultitaskVariationalStrategy, CopulaVariationalStrategy
 from .dense import log_density
+from .fields import FieldModel
 from .learner import Learner, VariationalLearner
-from .likelihoods import batch_of, likelihood_for
+from .likelihoods import batch_of, likelihood_for, median_noise
 from .propagation import Sites, propagate
 from .rows import Rows
 
 FINAL_BATCH_SIZE = 1600
+NUM_NEIGHBORS = 24
+NUM_TEST_NEIGHBORS, MAX_TEST_NEIGHBORS = 64, 192  # the first is for one column, and grows with the root of their number
 NATURAL_STEP = 0.3
 DAMPING = 0.6
 
@@ -81,8 +88,8 @@ class Dense(Learner):
 
 
 class DenseRegression(Dense):
-    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None) -> None:
-        likelihood = likelihood_for(rows, 0.1, is_batched=True)[0]
+    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None, noise: FieldPart | None = None) -> None:
+        likelihood = likelihood_for(rows, 0.1, is_batched=True, field=noise)[0]
         super().__init__(DenseGP(rows.x, rows.y.mT, likelihood, kernel, mean), likelihood)
 
     def model_targets(self, y: Tensor) -> Tensor:
@@ -90,18 +97,83 @@ class DenseRegression(Dense):
 
     def _noise(self, rows: Rows) -> Tensor:
         """Of one observation in each row, ``T x n``."""
+        if self.noise_model is not None:
+            return self.noise_model.noise_at(rows.x).view(-1, rows.size)
         return (self.noise if rows.noise is None else rows.noise).expand_as(rows.y).mT
 
     def log_likelihood(self, batch: Rows) -> Tensor:
-        prior, noise = self.model.forward(batch.x), self._noise(batch)
-        density = log_density(prior.covariance_matrix, noise / batch.weight, batch.y.mT - prior.mean)[0]
-        return density.sum() + _power_term(noise, batch.weight)
+        with sharing_field_values():
+            prior, noise = self.model.forward(batch.x), self._noise(batch)
+            covariance = dense_float64(prior.lazy_covariance_matrix)
+        density = log_density(covariance, noise / batch.weight, batch.y.mT - prior.mean)[0]
+        return density.sum() + power_term(noise, batch.weight).sum()
 
     def condition(self, rows: Rows) -> None:
         rows = rows.to(self.device)
         self.model.set_train_data(rows.x, self.model_targets(rows.y), strict=False)
         if rows.noise is not None or (rows.weight != 1).any():
-            self.model.likelihood = _fixed_noise((self._noise(rows) / rows.weight).squeeze(0))
+            noise = self._noise(rows) if self.noise_model is None else median_noise(self.noise_model, rows.x)
+            self.model.likelihood = _fixed_noise((noise / rows.weight).squeeze(0))
+
+
+class Neighbors(DenseRegression):
+    """Vecchia's approximation on minibatches, at a cost for each step that does not grow with the number of rows.
+
+    :param is_dense: Predict with the exact GP that has the learned kernel.
+    """
+
+    learning_rate = 0.05
+    batch_size = 128
+    period = 50
+    max_steps = max_final_steps = 600
+    final_share = 1.0
+    plans_steps = True
+
+    def __init__(self, rows: Rows, parts: FieldModel, is_dense: bool) -> None:
+        likelihood = likelihood_for(rows, 0.1, is_batched=True, field=parts.noise)[0]
+        count = min(round(NUM_TEST_NEIGHBORS * rows.x.size(-1) ** 0.5), MAX_TEST_NEIGHBORS)
+        options: Any = {"mean": parts.mean, "num_neighbors": NUM_NEIGHBORS, "num_test_neighbors": count}
+        model = NearestNeighborGP(rows.x, self.model_targets(rows.y), likelihood, parts.kernel, **options)
+        Learner.__init__(self, model, likelihood)
+        self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
+        if not is_dense:
+            self.route, self.num_draws, self.uses_medians = "neighbors", None, True
+
+    def kl_weights(self, num_rows: int) -> Sequence[float]:
+        return super().kl_weights(num_rows)[:1]
+
+    @torch.no_grad()
+    def start_lengthscale(self, rows: Rows, kernel: Kernel) -> None:
+        """Give ``kernel``, a part of the model, the best of ever shorter lengthscales, down to the rows' spacing.
+
+        A start from a sample of the rows cannot see what varies faster than the sample's spacing, and takes it for noise.
+        """
+        self.begin_stage(rows)
+        sample, first, values = rows.sample(2 * self.batch_size), kernel.lengthscale, []
+        for halvings in range(1 + math.ceil(math.log2(rows.size) / rows.x.size(-1))):
+            kernel.lengthscale = first / 2**halvings
+            values.append(self.log_likelihood(sample))
+        kernel.lengthscale = first / 2 ** int(torch.stack(values).argmax())
+
+    def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
+        rows = rows.to(self.device)
+        self.index[rows.position] = torch.arange(rows.size, device=self.device)
+        self.model.set_train_data(rows.x, self.model_targets(rows.y), strict=False)
+        self.model.weights = rows.weight
+        if rows.noise is not None:
+            self.model.likelihood = _fixed_noise(self.model_targets(rows.noise))
+
+    def log_likelihood(self, batch: Rows) -> Tensor:
+        return self.model.log_densities(self.index[batch.position]).sum()
+
+    def condition(self, rows: Rows) -> None:
+        self.begin_stage(rows)
+        if self.route == "dense":
+            old = self.model
+            self.model = DenseGP(
+                old.train_inputs[0], rows.y.mT.to(self.device), self.likelihood, old.covar_module, old.mean_module
+            )
+            super().condition(rows)
 
 
 class DenseClassification(Dense):
@@ -168,7 +240,7 @@ class Streaming(Learner):
 
     def objective(self, batch: Rows, num_rows: int) -> Tensor:
         value = StreamingMarginalLogLikelihood(self.model.likelihood, self.model)()
-        return value + _power_term(self.noise, batch.weight) / num_rows
+        return value + power_term(self.noise, batch.weight).sum() / num_rows
 
     def condition(self, rows: Rows) -> None:
         self.begin_stage(rows)
@@ -208,11 +280,6 @@ def _signs(rows: Rows) -> Tensor:
     """1 where a row is of a class and -1 where it is not, ``n x T``. Of two classes, only the second has a column."""
     signs = 2 * torch.nn.functional.one_hot(rows.y, rows.num_classes).to(rows.x) - 1
     return signs[:, 1:] if rows.num_classes == 2 else signs
-
-
-def _power_term(noise: Tensor, weight: Tensor) -> Tensor:
-    r""":math:`\sum \log N(y \mid f, s)^w - \log N(y \mid f, s / w)`, which does not depend on :math:`y - f`."""
-    return 0.5 * ((1 - weight) * (2 * math.pi * noise).log() - weight.log()).sum()
 
 
 def _fixed_noise(noise: Tensor) -> FixedNoiseGaussianLikelihood:

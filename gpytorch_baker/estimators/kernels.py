@@ -12,6 +12,8 @@ from .._utils.host import replicate
 from ..kernels import WarpedBaKerKernel
 from .dense import MaternKernel
 
+REGRESSION_SPREAD = 1.5  # of the prior on the logarithms of the columns' lengthscales, around their mean
+
 
 def scaled(kernel: Kernel, batch_shape: torch.Size) -> ScaleKernel:
     """``kernel`` times a variance that is learned as a logarithm, under a wide prior."""
@@ -25,8 +27,8 @@ def default_kernel(num_dims: int, batch_shape: torch.Size, is_regression: bool) 
 
     A prior pulls the columns' lengthscales together. It is tight for classes, since a label says less than a number.
     """
-    spread, smoothness = (1.5, (2.5, 0.5)) if is_regression else (0.3, (2.5,))
-    parts = [scaled(_matern(nu, num_dims, batch_shape, spread), batch_shape) for nu in smoothness]
+    spread, smoothness = (REGRESSION_SPREAD, (2.5, 0.5)) if is_regression else (0.3, (2.5,))
+    parts = [scaled(matern(nu, num_dims, batch_shape, spread), batch_shape) for nu in smoothness]
     kernel = WarpedBaKerKernel(sum(parts[1:], parts[0]), num_dims, batch_shape=batch_shape)
     kernel.register_prior("displacement_prior", NormalPrior(0.0, 1.0), _displacement)
     kernel.register_prior("lengthscale_prior", NormalPrior(0.0, spread), _relative_log_lengthscale)
@@ -43,7 +45,7 @@ def start_default(kernel: Kernel, is_regression: bool) -> None:
             part.raw_outputscale.data.fill_(1.5)
 
 
-def _matern(nu: float, num_dims: int, batch_shape: torch.Size, spread: float) -> Kernel:
+def matern(nu: float, num_dims: int, batch_shape: torch.Size, spread: float) -> Kernel:
     kernel = MaternKernel(
         nu, ard_num_dims=num_dims, batch_shape=batch_shape, lengthscale_constraint=Positive(torch.exp, torch.log)
     )

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ..bridge import bridges, kl_divergence
 from ..bridge.kl_term import log_prior
+from ..likelihoods import HeteroskedasticLikelihood
 from ..nn.tempering import default_kl_weight
 from .likelihoods import WeightedLikelihood
 from .rows import Rows
@@ -29,6 +30,8 @@ class Learner(gpytorch.Module):
     :cvar final_rate: The share of the learning rate from which it falls.
     :cvar num_draws: How many draws a prediction averages. None leaves it to :func:`~gpytorch_baker.freeze`.
     :cvar validation_draws: How many it averages to check the progress on validation rows.
+    :cvar plans_steps: Whether ``max_steps`` is the usual length of a hard fit, so that reaching it is no cause to warn.
+    :cvar uses_medians: Whether to predict with the medians of the random weights, in one pass.
     :cvar overfits: Whether the objective can go on rising while predictions get worse, so that validation must stop it.
     """
 
@@ -42,7 +45,7 @@ class Learner(gpytorch.Module):
     final_share, final_rate = 0.5, 1.0
     num_draws: int | None = None
     validation_draws = 6
-    overfits = False
+    plans_steps = uses_medians = overfits = False
 
     def __init__(self, model: nn.Module, likelihood: Likelihood) -> None:
         super().__init__()
@@ -90,6 +93,11 @@ class Learner(gpytorch.Module):
     def objective(self, batch: Rows, num_rows: int) -> Tensor:
         """The lower bound for each of ``num_rows`` rows, estimated from a batch of them."""
         return self.log_likelihood(batch) / batch.size + (log_prior(self) - kl_divergence(self.model)) / num_rows
+
+    @property
+    def noise_model(self) -> Likelihood | None:
+        """The likelihood, if its noise differs from place to place."""
+        return self.likelihood if isinstance(self.likelihood, HeteroskedasticLikelihood) else None
 
     @property
     def noise(self) -> Tensor:

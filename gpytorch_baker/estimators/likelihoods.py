@@ -8,23 +8,31 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
 from torch import Tensor
 
-from ..likelihoods import ObservationModel, SoftmaxLikelihood, observation_model
+from ..bridge.bridge import at_medians
+from ..draws import held_copy
+from ..likelihoods import HeteroskedasticLikelihood, ObservationModel, SoftmaxLikelihood, observation_model
 from ..likelihoods.classes import OneAgainstRest
-from ..likelihoods.gaussian import Gaussian
+from ..likelihoods.gaussian import DrawnNoise, Gaussian
 from ..linalg.moments import Moments
+from ..nn.field import FieldPart
 from ..prediction import Prediction
 from .rows import MIN_NOISE, Rows
 
 
-def likelihood_for(rows: Rows, noise: float, is_batched: bool = False) -> tuple[Likelihood, int]:
+def likelihood_for(
+    rows: Rows, noise: float, is_batched: bool = False, field: FieldPart | None = None
+) -> tuple[Likelihood, int]:
     """The likelihood for these targets, and the number of latent functions that it takes.
 
     :param noise: Where a regression's noise variance starts. It is learned as a logarithm.
     :param is_batched: Treat several targets as a batch, rather than as tasks.
+    :param field: Lets a noise that is not known differ from place to place.
     """
     if rows.num_classes:
         return SoftmaxLikelihood(num_classes=rows.num_classes, mixing_weights=False), rows.num_classes
     count, constraint = rows.y.size(-1), GreaterThan(MIN_NOISE, torch.exp, torch.log, initial_value=noise)
+    if field is not None and rows.noise is None:
+        return HeteroskedasticLikelihood(field.num_dims, field=field, noise_constraint=constraint), count
     if count == 1 or is_batched:
         return GaussianLikelihood(noise_constraint=constraint, batch_shape=batch_of(count)), count
     return MultitaskGaussianLikelihood(count, noise_constraint=constraint, has_global_noise=False), count
@@ -37,8 +45,10 @@ def batch_of(count: int) -> torch.Size:
 def observations_of(likelihood: Likelihood | None, latent: Moments, noise: Tensor | None = None) -> ObservationModel:
     """The observation model of latent values ``K x n x T``.
 
-    :param noise: Known variances, ``n x T``, in the place of the likelihood's.
+    :param noise: Variances in the place of the likelihood's: ``n x T``, or ``K x n x T``.
     """
+    if noise is not None and noise.dim() > 2:
+        return DrawnNoise([observations_of(None, latent, each) for each in noise])
     if noise is not None:
         return Gaussian(None, latent, noise=noise.squeeze(-1))
     if isinstance(likelihood, BernoulliLikelihood) and latent.mean.size(-1) > 1:  # GPyTorch has no likelihood for this
@@ -48,8 +58,24 @@ def observations_of(likelihood: Likelihood | None, latent: Moments, noise: Tenso
 
 def outputs_last(prediction: Prediction) -> Moments:
     """The latent moments as ``K x n x T``, in float64 on the CPU, also if the model has its outputs as a batch."""
-    parts = (part.double().cpu() for part in prediction.latent[:2])
-    return Moments(*(part.squeeze(-1).mT if part.dim() > 3 else part for part in parts))
+    return Moments(*map(_outputs_last, prediction.latent[:2]))
+
+
+def noise_of(prediction: Prediction) -> Tensor:
+    """The variances of a Gaussian noise, laid out as by :func:`outputs_last`."""
+    observations: Any = prediction.observations
+    return _outputs_last(observations.noise[..., 0].expand_as(prediction.latent.mean))
+
+
+def median_noise(likelihood: HeteroskedasticLikelihood, x: Tensor) -> Tensor:
+    """Its variances at the medians of its random weights, ``batch_shape x n``."""
+    likelihood = held_copy(likelihood)
+    with at_medians(likelihood):
+        return likelihood.noise_at(x)
+
+
+def _outputs_last(values: Tensor) -> Tensor:
+    return (values.squeeze(-1).mT if values.dim() > 3 else values).double().cpu()
 
 
 class WeightedLikelihood(Likelihood):

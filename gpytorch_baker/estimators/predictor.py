@@ -13,16 +13,18 @@ from torch import Tensor, nn
 
 from .._utils.host import replicate
 from .._utils.precision import full_precision
+from ..bridge import bridges
 from ..draws import STATE_FORMAT, check_format
 from ..linalg.kernel_matrices import dense_float64
 from ..linalg.moments import Moments
 from ..prediction import Frozen, Prediction, freeze
 from .calibration import Correction, ValidationResult, calibrate_classes, calibrate_regression
-from .likelihoods import observations_of, outputs_last
+from .likelihoods import median_noise, noise_of, observations_of, outputs_last
 from .rows import Rows
 from .units import Units
 
 MAX_CALIBRATION_ROWS = 512
+MAX_NOISE_ROWS = 4096
 SAMPLE_BLOCK = 2048
 SAMPLE_JITTER = 1e-8  # a smooth function's covariance is singular up to rounding
 
@@ -34,8 +36,10 @@ class Predictor:
     :param likelihood: None for regression.
     :param inputs: None for inputs that the model takes as they are.
     :param targets: None for classes.
-    :param noise: The noise variance of each standardized target.
+    :param noise: The noise variance of each standardized target. With a ``noise_model`` it is only a summary.
     :param correction: Its ``noise`` is added to the latent variance.
+    :param noise_model: A likelihood whose noise differs from place to place.
+    :param uses_medians: Predict with the medians of the random weights, in the place of draws.
     """
 
     model: nn.Module
@@ -46,6 +50,8 @@ class Predictor:
     targets: Units | None
     noise: Tensor | None = None
     correction: Correction = Correction()  # noqa: RUF009 (it is immutable)
+    noise_model: Likelihood | None = None
+    uses_medians: bool = False
     _frozen: Frozen | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,16 +65,25 @@ class Predictor:
         vars(self).update(state)
 
     def calibrate(self, validation: ValidationResult | None, rows: Rows) -> None:
-        """Set the correction. Unless the noise of the training ``rows`` is known, that replaces the learned noise."""
+        """Set the correction. That replaces a learned noise which all training ``rows`` share."""
         if rows.num_classes:
             self.correction = calibrate_classes(validation)
             return
         sample = rows.sample(MAX_CALIBRATION_ROWS)
         x = sample.x.to(next(self.model.parameters()).device)
-        latent = outputs_last(self.frozen.predict(x if self.inputs is None else x.double()))
-        self.correction = calibrate_regression(validation, latent, sample, rows.size)
-        if rows.noise is None:
+        prediction = self.frozen.predict(x if self.inputs is None else x.double())
+        if self.noise_model is not None:
+            sample = sample._replace(noise=noise_of(prediction).mean(0))
+        self.correction = calibrate_regression(validation, outputs_last(prediction), sample, rows.size)
+        if sample.noise is None:
             self.noise, self.correction = torch.as_tensor(self.correction.noise), self.correction._replace(noise=0.0)
+
+    @torch.no_grad()
+    def mean_noise(self, rows: Rows) -> Tensor:
+        """Of the ``noise_model`` over a sample of the training ``rows``, for each target."""
+        model: Any = self.noise_model
+        x = rows.sample(MAX_NOISE_ROWS).x.to(model.noise.device)
+        return median_noise(model, x).mean(-1).view(-1).double().cpu()
 
     def tensor(self, x: np.ndarray) -> Tensor:
         """The inputs as the model takes them."""
@@ -82,24 +97,30 @@ class Predictor:
         """Tables go through it in float64, so that not even a row's rounding depends on the other rows."""
         if self._frozen is None:
             with torch.inference_mode(False):
-                model = self.model if self.inputs is None else replicate(self.model).double()
-            self._frozen = freeze(model, num_draws=self.num_draws, seed=self.seed)
+                both: Any = nn.ModuleList([self.model, self.noise_model])  # type: ignore[list-item]
+                both = both if self.inputs is None else replicate(both).double()
+            for bridge in bridges(both) if self.uses_medians else ():
+                bridge.collapse()
+            self._frozen = freeze(*both, num_draws=self.num_draws, seed=self.seed)
         return self._frozen
 
     def predict(self, x: np.ndarray, noise: np.ndarray | None = None) -> Prediction:
         """:param noise: The known noise variance, ``n x T``, in the units of the targets."""
-        latent = self.correction.apply(outputs_last(self.frozen.predict(self.tensor(x))))
+        raw = self.frozen.predict(self.tensor(x))
+        latent = self.correction.apply(outputs_last(raw))
         if self.targets is None:
             return Prediction(observations_of(self.likelihood, latent))
         center, scale = map(torch.tensor, self.targets[:2])
         latent = Moments(center + scale * latent.mean, scale**2 * latent.variance)
-        return Prediction(observations_of(None, latent, self._noise(len(x), noise)))
+        return Prediction(observations_of(None, latent, self._noise(raw, noise)))
 
-    def _noise(self, num_rows: int, known: np.ndarray | None) -> Tensor:
+    def _noise(self, raw: Prediction, known: np.ndarray | None) -> Tensor:
+        """In the units of the targets: ``n x T``, or ``K x n x T`` if it is part of the draw."""
         assert self.noise is not None and self.targets is not None
         if known is not None:
             return torch.tensor(known)
-        return (self.noise * torch.tensor(self.targets.scale) ** 2).expand(num_rows, -1)
+        noise = self.noise.expand(raw.latent.mean.size(-2), -1) if self.noise_model is None else noise_of(raw)
+        return noise * torch.tensor(self.targets.scale) ** 2
 
     @torch.no_grad()
     @full_precision()
@@ -109,7 +130,7 @@ class Predictor:
         """Joint samples of a regression, ``count x n x T``, under the draws of ``predict``."""
         assert self.targets is not None
         rows = self.tensor(x)
-        raw = outputs_last(self.frozen.predict(rows))
+        raw = outputs_last(prediction := self.frozen.predict(rows))
         latent, spread = self.correction.apply(raw), self.correction.spread
         draws = torch.randint(len(raw.mean), (count,), generator=generator)
         joint, independent = torch.randn(2, count, *raw.mean.shape[1:], dtype=torch.float64, generator=generator)
@@ -119,7 +140,7 @@ class Predictor:
                 white[draws == draw] = _correlate(covariance, white[draws == draw])
         center, scale = map(torch.tensor, self.targets[:2])
         added = (latent.variance - spread**2 * raw.variance).clamp_min(0)[draws]  # by the correction
-        variance = scale**2 * added + (self._noise(len(x), noise) if observed else 0)
+        variance = scale**2 * added + (self._noise(prediction, noise).expand_as(raw.mean)[draws] if observed else 0)
         return center + scale * (latent.mean[draws] + spread * joint) + variance.sqrt() * independent
 
 

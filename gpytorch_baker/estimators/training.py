@@ -20,7 +20,7 @@ from ..draws import redraw, stored_draws
 from ..prediction import predict
 from .calibration import TOLERANCE, ValidationResult, validate
 from .learner import Learner
-from .likelihoods import outputs_last
+from .likelihoods import noise_of, outputs_last
 from .rows import Rows
 
 MAX_FAILURES = 8
@@ -120,7 +120,8 @@ class Training:
                 break
             if steps >= learner.max_steps:
                 message = f"Training was still making progress after {steps} steps. Raise max_steps for a better fit."
-                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+                if not learner.plans_steps:
+                    warnings.warn(message, ConvergenceWarning, stacklevel=2)
                 break
             early = max(steps // 2, FIRST_PERIOD) if learner.overfits else period  # noisy data overfits early
             count = min(period, early, learner.max_steps - steps)
@@ -232,5 +233,7 @@ class Training:
     def _validate(self, checkpoint: Checkpoint, rows: Rows, held: Rows) -> ValidationResult:
         learner = self._ready(checkpoint, rows)
         count = min(learner.validation_draws, stored_draws(learner) or learner.validation_draws)
-        prediction = predict(learner.model, held.x.to(learner.device), num_draws=count)
+        prediction = predict(learner.model, held.x.to(learner.device), learner.noise_model, num_draws=count)
+        if learner.noise_model is not None:
+            held = held._replace(noise=noise_of(prediction).mean(0))
         return validate(outputs_last(prediction), held, learner.likelihood.cpu())

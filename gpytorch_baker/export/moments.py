@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._utils.host import replicate, traced_multitask_normals, untraced
 from .._utils.protocols import HasExtractor, declares
-from ..likelihoods import ObservationModel, observation_model
+from ..likelihoods import ObservationModel
 from ..likelihoods.classes import Softmax
 from ..linalg.moments import Moments
 from ..posteriors import ModelPosterior, Posterior
@@ -42,16 +42,15 @@ def exported_moments(posterior: Posterior, *inputs: Tensor) -> Moments:
         return _call_model(posterior.model, inputs) if isinstance(posterior, ModelPosterior) else posterior(*inputs)
 
 
-def exported_observations(model: nn.Module, likelihood: nn.Module | None, latent: Moments) -> ObservationModel:
-    """``observation_model`` for traced moments."""
-    observations = observation_model(likelihood, latent)
+def exported_observations(model: nn.Module, observations: ObservationModel) -> ObservationModel:
+    """``observations``, made ready for its traced moments."""
     if observations.export_obstacle is not None:
         _refuse(
             observations.export_obstacle, "Export draw_means and draw_variances, and apply the likelihood to those."
         )
     if isinstance(observations, Softmax):
         are_correlated = any(isinstance(module, (ExactGP, LMCVariationalStrategy)) for module in model.modules())
-        if latent.mean.size(-1) > 1 and are_correlated:
+        if observations.latent.mean.size(-1) > 1 and are_correlated:
             _refuse("A softmax of correlated outputs", "Use an IndependentMultitaskVariationalStrategy.")
         observations.is_network = not any(isinstance(module, GP) for module in model.modules())
     return observations

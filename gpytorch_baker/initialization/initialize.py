@@ -14,7 +14,7 @@ from .._utils.checks import dtype_of
 from .._utils.chunks import ChunkedGP, sample_arrays
 from .._utils.host import clear_caches, reset_variational_distribution
 from .._utils.precision import full_precision
-from .._utils.protocols import HasStart, declares
+from .._utils.protocols import HasStart, StartsFromInputs, declares
 from .._utils.rows import Inputs, as_inputs
 from .._utils.seeds import new_seed
 from ..draws import random_modules
@@ -79,6 +79,8 @@ def initialize_from_data(
             if not model.training:
                 model.train()
             initialize_parts(model, inputs, targets)
+            if declares(likelihood, StartsFromInputs):
+                likelihood.initialize_from_inputs(inputs[0], targets)
             if targets is not None:
                 initialize_from_targets(model, likelihood, targets)
             for module in modules:

@@ -14,6 +14,7 @@ from .._utils.parameters import fit_to, location_and_spread, set_constrained
 from .._utils.precision import checked_input
 from ..bridge import Bridge, KLTerms, bridges
 from ..linalg.periodogram import starting_lengthscale
+from ..nn.field import BaKerField
 
 KERNEL_KEYWORDS = ("ard_num_dims", "batch_shape", "active_dims", "lengthscale_prior", "lengthscale_constraint")
 
@@ -95,7 +96,7 @@ class BridgedKernel(Kernel):
         set_constrained(self, "lengthscale", starting_lengthscale(x, y, spread))
 
     def _check(self, x: Tensor) -> Tensor:
-        x = checked_input(self, x, self.raw_lengthscale.dtype)
+        x = checked_input(self, x, self.center.dtype)
         check_columns(x, self.num_dims, type(self).__name__)
         return x
 
@@ -155,7 +156,7 @@ class BridgedKernel(Kernel):
             bridge.refresh()
         kernel = copy.deepcopy(self)
         for module in kernel.modules():
-            if not isinstance(module, (Kernel, Bridge)):
+            if not isinstance(module, (Kernel, Bridge, BaKerField)):
                 continue
             own_shape = own_batch_shape(module) if isinstance(module, Kernel) else module.batch_shape
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._utils.host import for_any_gpytorch, is_same_view
 from .._utils.precision import full_precision
 from ..bridge import bridges
+from ..linalg.fourier import fourier_features as fourier_features  # for kernels of your own
 from ..linalg.operators import FeatureOperator, PosteriorOperator
 from ..linalg.weight_space import Weights, condition, noise_of
 from .bridged_kernel import BridgedKernel
@@ -55,19 +56,6 @@ class FeatureKernel(BridgedKernel):
 
     def prediction_strategy(self, *args: Any, **kwargs: Any) -> "FeaturePredictionStrategy":
         return FeaturePredictionStrategy(*args, **kwargs)
-
-
-def fourier_features(x: Tensor, frequencies: Tensor, weights: Tensor | float) -> Tensor:
-    r""":math:`[\cos \omega x + \cos \omega' x, \sin \omega x + \sin \omega' x] / 2`, weighted: ``... x n x 2M``.
-
-    :param frequencies: ``... x 2 x M x d``, or ``... x 1 x M x d`` if the two are tied.
-    :param weights: A number, or ``... x 1 x M``.
-    """
-    first, *second = frequencies.unbind(-3)
-    if second:  # the sum of two waves is one wave under an envelope, which saves a quarter of the trigonometry
-        weights = weights * (x @ ((first - second[0]) / 2).mT).cos()
-    angles = x @ frequencies.mean(-3).mT
-    return torch.cat([weights * angles.cos(), weights * angles.sin()], -1)
 
 
 def is_same_input(x1: Tensor, x2: Tensor) -> bool:

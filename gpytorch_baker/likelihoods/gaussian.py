@@ -126,6 +126,27 @@ class Gaussian(ObservationModel):
         return self.latent.variance.diag_embed() if self.latent.covariance is None else self.latent.covariance
 
 
+class DrawnNoise(Gaussian):
+    """Gaussian noise that is part of the draw, from the observation model of each draw's likelihood."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts, self.latent = parts, parts[0].latent
+
+    @property
+    def export_obstacle(self) -> str | None:
+        return self.parts[0].export_obstacle
+
+    @functools.cached_property
+    def noise(self) -> Tensor:
+        """``K x ... x n x T x T``"""
+        return torch.stack([part.noise.expand(*self.latent.mean.shape[1:], -1) for part in self.parts])
+
+    def under(self, draws: Tensor) -> ObservationModel:
+        chosen = DrawnNoise(self.parts)
+        chosen.noise = self.noise[draws]
+        return chosen
+
+
 def noise_covariance(likelihood: Any, like: Tensor, inputs: Sequence[Tensor]) -> LinearOperator:
     """What a Gaussian likelihood adds to the covariance of latent values shaped as ``like``, at ``inputs``."""
     is_multitask = isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood)
@@ -140,6 +161,11 @@ def noise_covariance(likelihood: Any, like: Tensor, inputs: Sequence[Tensor]) ->
         except (TypeError, AttributeError):
             observed = likelihood(latent, *inputs)
     return noise_of(observed.lazy_covariance_matrix)
+
+
+def power_term(noise: Tensor, weight: Tensor) -> Tensor:
+    r""":math:`\log N(y \mid f, s)^w - \log N(y \mid f, s / w)`, which does not depend on :math:`y - f`."""
+    return 0.5 * ((1 - weight) * (2 * math.pi * noise).log() - weight.log())
 
 
 def _log_density(residual: Tensor, covariance: Tensor) -> Tensor:

@@ -138,6 +138,10 @@ class ObservationModel:
         """An observation for each row of the latent values ``... x n x T``, in the shape that targets have."""
         return self.conditional(f).sample()
 
+    def under(self, draws: Tensor) -> "ObservationModel":
+        """The model for :meth:`sample`, if each entry of ``f`` comes from one of these draws."""
+        return self
+
     def _scalar_latent(self) -> tuple[Tensor, Tensor]:
         if self.latent.mean.size(-1) > 1:
             raise ValueError(

@@ -3,5 +3,6 @@
 from .monte_carlo import MonteCarloObjective
 from .network_elbo import NetworkELBO
 from .streaming import StreamingMarginalLogLikelihood
+from .vecchia import VecchiaMarginalLogLikelihood
 
-__all__ = ["MonteCarloObjective", "NetworkELBO", "StreamingMarginalLogLikelihood"]
+__all__ = ["MonteCarloObjective", "NetworkELBO", "StreamingMarginalLogLikelihood", "VecchiaMarginalLogLikelihood"]

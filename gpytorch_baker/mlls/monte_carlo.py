@@ -16,6 +16,7 @@ from .._utils.rows import row_dim
 from ..bridge import Bridge
 from ..draws import DrawSet, RandomModule
 from ..draws.sets import using_each
+from ..likelihoods import HeteroskedasticLikelihood
 
 
 class MonteCarloObjective(nn.Module):
@@ -117,7 +118,7 @@ class MonteCarloObjective(nn.Module):
                 raise ValueError(f"y must have shape n for one output, but got {tuple(y.shape)}. Use y.squeeze(-1).")
             if isinstance(objective, gpytorch.mlls.LeaveOneOutPseudoLikelihood):
                 y = y.expand_as(output.mean)  # it does not broadcast
-            value = objective(output, y, **kwargs)
+            value = call_objective(objective, output, x, y, kwargs)
         reenter_in_backward(value, using)
         return value
 
@@ -152,6 +153,15 @@ class MonteCarloObjective(nn.Module):
         x = padded(x.expand(self.num_draws, *x.shape), input_depth)
         with gpytorch.settings.debug(False):  # an ExactGP would not know its training inputs
             return self._evaluate(lambda: using_each(draws.modules, noise), objective, x, y, kwargs)
+
+
+def call_objective(objective: Any, output: Any, x: Tensor, y: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """``objective(output, y, **kwargs)``, with the inputs too if its likelihood needs them."""
+    if not isinstance(getattr(objective, "likelihood", None), HeteroskedasticLikelihood):
+        return objective(output, y, **kwargs)
+    if isinstance(objective, gpytorch.mlls.ExactMarginalLogLikelihood):
+        return objective(output, y, x, **kwargs)
+    return objective(output, y, x=x, **kwargs)
 
 
 def _add_terms_to_each_draw(model: gpytorch.Module, values: Tensor, params: tuple[Any, ...]) -> Tensor:

@@ -95,7 +95,7 @@ class NetworkELBO(gpytorch.Module):
         f = output.to(torch.promote_types(output.dtype, torch.float32))
         with full_precision():
             fit = self._log_likelihood(f.unsqueeze(-1) if f.dim() == 1 else f, target, kwargs).mean(-1)
-            kl = sum(bridge.kl_weight * bridge.kl_divergence() for bridge in bridges(self.model))
+            kl = sum(bridge.kl_weight * bridge.kl_divergence() for bridge in bridges(self.model, self.likelihood))
             added = sum(term.loss() for term in self.added_loss_terms() if not isinstance(term, KLMarker))
             value = fit + (log_prior(self) - self.kl_factor * kl) / self.num_data - added
         self.warmup.watch(value)

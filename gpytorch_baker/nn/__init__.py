@@ -1,9 +1,10 @@
 """Networks whose weights, or whose batch-norm statistics, are random."""
 
 from .extractor import BatchNormExtractor
+from .field import BaKerField
 from .layers import BaKerConv2d, BaKerLinear
 from .networks import BaKerNet
 from .statistics import collect_statistics
 from .tempering import temper
 
-__all__ = ["BaKerConv2d", "BaKerLinear", "BaKerNet", "BatchNormExtractor", "collect_statistics", "temper"]
+__all__ = ["BaKerConv2d", "BaKerField", "BaKerLinear", "BaKerNet", "BatchNormExtractor", "collect_statistics", "temper"]

@@ -4,6 +4,7 @@ from ..linalg.moments import Moments
 from .choice import posterior_of
 from .exact import DensePosterior, WeightPosterior
 from .model import ModelPosterior
+from .neighbors import NeighborPosterior
 from .posterior import Posterior
 from .variational import InducingPosterior
 
@@ -12,6 +13,7 @@ __all__ = [
     "InducingPosterior",
     "ModelPosterior",
     "Moments",
+    "NeighborPosterior",
     "Posterior",
     "WeightPosterior",
     "posterior_of",

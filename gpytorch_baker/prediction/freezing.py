@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
-from gpytorch.models import ExactGP
+from gpytorch.models import GP, ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor, nn
 
-from .._utils.host import BatchNorm
+from .._utils.host import BatchNorm, GaussianLikelihoodBase
 from .._utils.precision import full_precision
 from .._utils.protocols import HasExtractor, declares
 from .._utils.rows import Inputs
@@ -38,22 +38,28 @@ def freeze(
     >>> torch.autograd.grad(variance.sum(), x)[0].shape
     torch.Size([5, 3])
     """
-    num_draws = count_draws(model, num_draws)
+    random_modules(model)  # raises unless it is a module
     if likelihood is not None and not isinstance(likelihood, Likelihood):
         raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
+    if likelihood is None and isinstance(getattr(model, "likelihood", None), Likelihood):
+        likelihood = model.likelihood
+    both: Any = nn.ModuleList([model, likelihood])  # type: ignore[list-item]
+    num_draws = count_draws(both, num_draws)
     _check_supported(model, likelihood)
     with torch.inference_mode(False), torch.no_grad(), full_precision():
-        model, likelihood = held_copy(nn.ModuleList([model, likelihood]))  # type: ignore[list-item]
+        model, likelihood = both = held_copy(both)
         complete_strategies(model)
-        if likelihood is None and isinstance(getattr(model, "likelihood", None), Likelihood):
-            likelihood = model.likelihood
-        draws = DrawSet(model, num_draws, seed)
-        if not draws.modules:
+        copies = DrawSet(both, num_draws, seed).copies()
+        if likelihood is not None and random_modules(likelihood):
+            copies = iter(pairs := list(copies))
+            likelihood = nn.ModuleList(pair[1] for pair in pairs)
+        models, num_random = (pair[0] for pair in copies), len(random_modules(model))
+        if not num_random:
             return Frozen([posterior_of(model)] * num_draws, likelihood)
         if not (declares(model, HasExtractor) and model.can_drop_extractor()):
-            return Frozen(map(posterior_of, draws.copies()), likelihood)
-        heads = map(_head_of, draws.copies())
-        is_shared = len(draws.modules) == 1 and not model.head_depends_on_extractor()
+            return Frozen(map(posterior_of, models), likelihood)
+        heads = map(_head_of, models)
+        is_shared = num_random == 1 and not model.head_depends_on_extractor()
         return FrozenDeepKernel(model, [next(heads)] * num_draws if is_shared else heads, likelihood)
 
 
@@ -64,8 +70,14 @@ def _head_of(replica: Any) -> Posterior:
 
 def _check_supported(model: nn.Module, likelihood: nn.Module | None) -> None:
     parts = nn.ModuleList([model, likelihood]).modules()  # type: ignore[list-item]
-    if any(random_modules(part) for part in parts if isinstance(part, Likelihood)):
-        raise ValueError("GPyTorch never redraws a noise model. Give it a deterministic kernel: ExpectedBaKerKernel.")
+    for part in (part for part in parts if isinstance(part, Likelihood) and random_modules(part)):
+        if any(isinstance(module, GP) and random_modules(module) for module in part.modules()):
+            raise ValueError(
+                "GPyTorch never redraws a noise model. Use a HeteroskedasticLikelihood, or give that model a "
+                "deterministic kernel: ExpectedBaKerKernel."
+            )
+        if not isinstance(part, GaussianLikelihoodBase):
+            raise TypeError(f"Only Gaussian noise can be random. Move the random parts of this {type(part).__name__}.")
     if isinstance(model, Frozen):
         raise TypeError("The model is frozen already. Call its predict method.")
     if isinstance(model, ExactGP) and any(hasattr(model, name) for name in ("input_transform", "outcome_transform")):
@@ -107,7 +119,7 @@ def predict(
     :param x: The test inputs, a tuple of them for a model that takes several, or a ``DataLoader``.
     :param batch_size: How many rows go through the model at once (default 512). It does not change the result.
     :param noise: The known noise variance at the test points, a number or one per point. It replaces the likelihood's,
-        but for the part that a ``FixedNoiseGaussianLikelihood`` has learned in addition.
+        but for what a ``FixedNoiseGaussianLikelihood`` or a ``HeteroskedasticLikelihood`` has learned in addition.
 
     >>> from gpytorch.likelihoods import BernoulliLikelihood
     >>> from gpytorch_baker.models import DKLBN

@@ -18,7 +18,7 @@ from .._utils.rows import Inputs, as_inputs, loader_inputs, row_dim
 from ..export.moments import exported_moments, exported_observations
 from ..export.tracing import folding_constants, is_export
 from ..likelihoods import ObservationModel, observation_model
-from ..likelihoods.gaussian import Gaussian
+from ..likelihoods.gaussian import DrawnNoise, Gaussian
 from ..likelihoods.observations import observation_model_type
 from ..linalg.moments import Moments
 from ..posteriors import Posterior
@@ -42,7 +42,7 @@ class Frozen(nn.Module):
     def __init__(self, posteriors: Iterable[Posterior], likelihood: nn.Module | None) -> None:
         super().__init__()
         self.posteriors = nn.ModuleList(posteriors)
-        self.likelihood = likelihood
+        self.likelihood = likelihood  # or, if it is random, a ModuleList with its copy under each draw
         self.training = False
 
     @property
@@ -83,13 +83,13 @@ class Frozen(nn.Module):
         with full_precision():
             inputs = as_inputs(self._model, x, "x")
             latent = self._moments(inputs)
-            return attrgetter(*names)(Prediction(observation_model(likelihood, latent, inputs)))
+            return attrgetter(*names)(Prediction(_observations(likelihood, latent, inputs)))
 
     def _exported_members(self, names: tuple[str, ...], x: tuple[Tensor, ...], likelihood: nn.Module | None) -> Any:
         inputs = as_inputs(self._model, x, "x")
         dim = row_dim(self._model, inputs[0])
         latent = _check_rows(self._draw_moments(inputs), inputs[0], dim)
-        prediction = Prediction(exported_observations(self._model, likelihood, latent))
+        prediction = Prediction(exported_observations(self._model, _observations(likelihood, latent, inputs)))
         # A graph cannot raise, and a ReLU or a clamp may turn NaN into a number.
         entries = [(part if part.is_floating_point() else part.float()).isfinite().unsqueeze(-1) for part in inputs]
         is_valid = torch.cat([part.movedim(dim, 0).flatten(1) for part in entries], 1).all(1)
@@ -109,7 +109,8 @@ class Frozen(nn.Module):
         """The mixture at ``x``, without gradients. See :func:`predict`."""
         size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
         batches = loader_inputs(self._model, x) if isinstance(x, DataLoader) else [as_inputs(self._model, x, "x")]  # type: ignore[arg-type]
-        reads_inputs = observation_model_type(self.likelihood).reads_inputs(self.likelihood)
+        likelihood = self.likelihood[0] if isinstance(self.likelihood, nn.ModuleList) else self.likelihood
+        reads_inputs = observation_model_type(likelihood).reads_inputs(likelihood)
         pieces, kept = [], []
         for batch in batches:
             pieces += [self._moments(chunk) for chunk in self._chunks(batch, size)]
@@ -117,18 +118,7 @@ class Frozen(nn.Module):
         if not pieces:
             raise ValueError("The DataLoader gave no batch. Pass one over the test inputs.")
         inputs = [torch.cat(parts, row_dim(self._model, parts[0])) for parts in zip(*kept, strict=True)]
-        return Prediction(self._observations(_combine(pieces, torch.cat), inputs, noise))
-
-    def _observations(
-        self, latent: Moments, inputs: Sequence[Tensor], noise: Tensor | float | None
-    ) -> ObservationModel:
-        if noise is None:
-            return observation_model(self.likelihood, latent, inputs)
-        if not (self.likelihood is None or isinstance(self.likelihood, GaussianLikelihoodBase)):
-            raise ValueError(
-                f"noise= is for Gaussian likelihoods, not for a {type(self.likelihood).__name__}. Leave it out."
-            )
-        return Gaussian(self.likelihood, latent, noise=noise)
+        return Prediction(_observations(self.likelihood, _combine(pieces, torch.cat), inputs, noise))
 
     @full_precision()
     def covariance(self, x: Inputs) -> Tensor:
@@ -160,15 +150,16 @@ class Frozen(nn.Module):
         """
         inputs = as_inputs(self._model, x, "x")
         latent = self._moments(inputs)
-        observations = self._observations(latent, inputs, noise)
+        observations = _observations(self.likelihood, latent, inputs, noise)
         if not isinstance(observations, Gaussian):
             raise TypeError("Only an exact GP with Gaussian noise can be updated. Train on all rows, and freeze again.")
         y = observations.as_outputs("y", check_tensor("y", y))
-        blocks = observations.noise.expand(*latent.mean.shape[1:], -1)
+        blocks = observations.noise.expand(*latent.mean.shape, -1)
         if not (blocks.diagonal(dim1=-1, dim2=-2) > 0).all():
             raise ValueError("noise must be positive. Give exact values a small one.")
-        distinct: dict[Any, Any] = dict(zip(self.posteriors, self._posterior_inputs(inputs), strict=True))
-        updated = {posterior: posterior.updated(rows, y, blocks) for posterior, rows in distinct.items()}
+        each: Any = zip(self.posteriors, self._posterior_inputs(inputs), blocks, strict=True)
+        distinct = {posterior: (rows, y, block) for posterior, rows, block in each}
+        updated = {posterior: posterior.updated(*arguments) for posterior, arguments in distinct.items()}
         self.posteriors = nn.ModuleList(updated[posterior] for posterior in self.posteriors)
 
     def _posterior_inputs(self, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
@@ -229,6 +220,19 @@ class Members(nn.Module):
 
     def forward(self, x: Tensor, *further: Tensor) -> Any:
         return self.frozen._members(self.names, (x, *further))
+
+
+def _observations(
+    likelihood: nn.Module | None, latent: Moments, inputs: Sequence[Tensor], noise: Tensor | float | None = None
+) -> ObservationModel:
+    if isinstance(likelihood, nn.ModuleList):
+        return DrawnNoise([_observations(each, latent, inputs, noise) for each in likelihood])
+    if noise is None:
+        return observation_model(likelihood, latent, inputs)
+    if not (likelihood is None or isinstance(likelihood, GaussianLikelihoodBase)):
+        raise ValueError(f"noise= is for Gaussian likelihoods, not for a {type(likelihood).__name__}. Leave it out.")
+    kind = observation_model_type(likelihood)
+    return (kind if issubclass(kind, Gaussian) else Gaussian)(likelihood, latent, inputs, noise=noise)
 
 
 def _call(posterior: Any, *inputs: Tensor) -> Moments:

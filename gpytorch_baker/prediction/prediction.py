@@ -40,6 +40,11 @@ class Prediction:
         return self._latent
 
     @property
+    def observations(self) -> ObservationModel:
+        """The likelihood, joined with :attr:`latent`."""
+        return self._observations
+
+    @property
     def draw_means(self) -> Tensor:
         """The latent mean under each draw."""
         return self._latent.mean.squeeze(-1)
@@ -114,7 +119,7 @@ class Prediction:
             f = mean[draws] + variance[draws].sqrt() * noise
         else:
             f = mean[draws] + (psd_safe_cholesky(covariance)[draws] @ noise.unsqueeze(-1)).squeeze(-1)
-        return self._observations.sample(f) if observed else f.squeeze(-1)
+        return self._observations.under(draws).sample(f) if observed else f.squeeze(-1)
 
     def quantile(self, probability: float | Sequence[float], observed: bool = True) -> Tensor:
         """The least value below or at which the mixture has this probability. Several probabilities come first.

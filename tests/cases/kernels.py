@@ -7,7 +7,13 @@ from gpytorch import variational as strategies
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 
-from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel, WarpedBaKerKernel
+from gpytorch_baker.kernels import (
+    BaKerKernel,
+    DeepBaKerKernel,
+    ExpectedBaKerKernel,
+    ModulatedBaKerKernel,
+    WarpedBaKerKernel,
+)
 from gpytorch_baker.variational import (
     CopulaIndependentMultitaskVariationalStrategy,
     CopulaLMCVariationalStrategy,
@@ -30,6 +36,10 @@ def expected(**options):
 
 def warped(**options):
     return WarpedBaKerKernel(stock.MaternKernel(), D, num_pairs=2, **options)
+
+
+def modulated(base_kernel=None, **options):
+    return ModulatedBaKerKernel(base_kernel or stock.MaternKernel(), D, num_pairs=2, **options)
 
 
 def weight_space(model, points, distribution, **options):
@@ -89,6 +99,7 @@ FEATURE_KERNELS = {
     **{family: lambda family=family: baker(copula=family) for family in ("clayton", "frank", "gumbel", "amh")},
     "deep": lambda: stock.ScaleKernel(deep()),
     "active dims": lambda: stock.ScaleKernel(BaKerKernel(1, num_pairs=6, active_dims=[1])),
+    "modulated baker": lambda: stock.ScaleKernel(modulated(baker())),
 }
 KERNELS = {
     **FEATURE_KERNELS,
@@ -99,6 +110,7 @@ KERNELS = {
     "expected": lambda: stock.ScaleKernel(expected()),
     "warped": lambda: stock.ScaleKernel(warped()),
     "warped baker": lambda: WarpedBaKerKernel(baker(), D, num_pairs=2),
+    "modulated": lambda: stock.ScaleKernel(modulated()),
     "no bridge": lambda: stock.ScaleKernel(stock.MaternKernel()),
 }
 CASES = {}

@@ -1,0 +1,36 @@
+"""The space in which a kernel is stationary, so that near rows are the correlated ones."""
+
+import math
+
+import torch
+from gpytorch.kernels import AdditiveKernel, Kernel, PeriodicKernel, ProductKernel, ScaleKernel
+from torch import Tensor
+
+from ..linalg.dense import join
+from .modulated_baker_kernel import ModulatedBaKerKernel
+from .warped_baker_kernel import WarpedBaKerKernel
+
+
+def stationary_inputs(kernel: Kernel, x: Tensor) -> Tensor:
+    """``... x n x d`` as ``... x n x e``: warped, and in units of the lengthscales.
+
+    The terms of a sum lie side by side, each times the root of its variance. A kernel without a lengthscale that this
+    function does not know leaves its columns as they are.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> stationary_inputs(RBFKernel(active_dims=[1]).initialize(lengthscale=0.5), torch.tensor([[1.0, 2.0]])).item()
+    4.0
+    """
+    if isinstance(kernel, ScaleKernel):  # it has its base's active_dims
+        return stationary_inputs(kernel.base_kernel, x) * kernel.outputscale.sqrt()[..., None, None]
+    if isinstance(kernel, WarpedBaKerKernel):
+        return stationary_inputs(kernel.base_kernel, kernel.warp(x))
+    x = x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
+    if isinstance(kernel, ModulatedBaKerKernel):
+        return stationary_inputs(kernel.base_kernel, x)
+    if isinstance(kernel, (AdditiveKernel, ProductKernel)):
+        return join([stationary_inputs(term, x) for term in kernel.kernels], -1)
+    if isinstance(kernel, PeriodicKernel):  # whose lengthscale is a square
+        angle, scale = 2 * math.pi * x / kernel.period_length, kernel.lengthscale.rsqrt()
+        return torch.cat([angle.cos() * scale, angle.sin() * scale], -1)
+    return x / kernel.lengthscale if kernel.has_lengthscale else x

@@ -1,0 +1,87 @@
+"""The rows that a row is conditioned on: its nearest neighbours, and a few at each coarser scale."""
+
+import math
+
+import numpy as np
+from scipy.spatial import KDTree
+
+COARSENING = 8  # each coarser scale has this many times fewer rows
+GROWTH = 1.5  # of the trees from which earlier rows are taken
+MAX_DIMS = 32
+
+
+def row_order(num_rows: int) -> np.ndarray:
+    """The fixed random order of the rows. NumPy keeps the stream of ``RandomState`` the same in every release."""
+    return np.random.RandomState(0).permutation(num_rows)
+
+
+class Projection:
+    """Onto the leading principal axes of a sample, ``n x e``. A k-d tree splits best along those.
+
+    :ivar slack: How far the search may err: a neighbour is at most ``1 + slack`` times as far as the true one. It is
+        zero up to three effective dimensions, and then grows, since an exact search would visit nearly every row.
+    """
+
+    def __init__(self, sample: np.ndarray) -> None:
+        self.center = sample.mean(0)
+        _, values, axes = np.linalg.svd(sample - self.center, full_matrices=False)
+        self.axes = axes[: max(min(np.count_nonzero(values > 1e-6 * values[0]), MAX_DIMS), 1)].T
+        shares = (values / values[0]) ** 2 if values[0] else np.ones(1)
+        self.slack = max(math.sqrt(shares.sum() ** 2 / (shares**2).sum() / 3) - 1, 0.0)
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.center) @ self.axes
+
+
+class NeighborSearch:
+    """k-d trees over the first rows of ``points``, ``n x e``, which are in random order.
+
+    The first ``m`` rows are therefore a random sample. That gives both the earlier rows that Vecchia's approximation
+    needs, and the coarser scales that reach across gaps. All trees together take :math:`O(n \\log n)` time to build.
+
+    >>> search = NeighborSearch(np.array([[0.0], [5.0], [1.0], [4.5]]))
+    >>> search.neighbors(search.points[[1, 3]], 2, before=np.array([1, 3]))
+    array([[ 0, -1],
+           [ 1,  2]])
+    """
+
+    def __init__(self, points: np.ndarray, slack: float = 0.0) -> None:
+        self.points, self.slack = points, slack
+        self._trees: dict[int, KDTree] = {}
+
+    def neighbors(self, queries: np.ndarray, count: int, before: np.ndarray | None = None) -> np.ndarray:
+        """For each query, its ``count`` nearest rows, then its ``sqrt(count)`` nearest at each coarser scale.
+
+        :param before: For each query, the position before which its rows must lie.
+        :return: Positions, with -1 in the place of a repeat and where there are too few rows.
+        """
+        size = len(self.points)
+        count = min(count, size)
+        found = [self._nearest(queries, count, size) if before is None else self._earlier(queries, count, before)]
+        while (size := size // COARSENING) >= count:
+            found.append(self._nearest(queries, math.isqrt(count), size))
+        positions = np.concatenate(found, 1)
+        if before is not None:
+            positions[positions >= before[:, None]] = -1
+        order = positions.argsort(1, kind="stable")
+        is_repeat = np.zeros(positions.shape, dtype=bool)
+        np.put_along_axis(is_repeat, order[:, 1:], np.diff(np.take_along_axis(positions, order, 1)) == 0, 1)
+        return np.where(is_repeat, -1, positions)
+
+    def _nearest(self, queries: np.ndarray, count: int, size: int) -> np.ndarray:
+        if size not in self._trees:
+            self._trees[size] = KDTree(self.points[:size], leafsize=16, balanced_tree=False)
+        return self._trees[size].query(queries, count, eps=self.slack)[1].reshape(len(queries), count)
+
+    def _earlier(self, queries: np.ndarray, count: int, before: np.ndarray) -> np.ndarray:
+        """From the smallest tree that holds all earlier rows. Two thirds of its rows, or more, are earlier ones."""
+        num_candidates, sizes = math.ceil(GROWTH * count) + math.isqrt(count), [len(self.points)]
+        while sizes[0] > num_candidates:
+            sizes.insert(0, int(sizes[0] / GROWTH))
+        levels, positions = np.searchsorted(sizes, before), np.full((len(queries), count), -1)
+        for level in np.unique(levels):
+            rows = np.flatnonzero(levels == level)
+            candidates = self._nearest(queries[rows], min(num_candidates, sizes[level]), sizes[level])
+            first = (candidates >= before[rows, None]).argsort(1, kind="stable")[:, :count]
+            positions[rows, : first.shape[1]] = np.take_along_axis(candidates, first, 1)
+        return positions
