@@ -219,7 +219,8 @@ def test_class_weights_set_the_odds_where_the_inputs_say_nothing(kind, options):
         assert estimator.predict_proba(x[:1])[0, 1] == pytest.approx(expected, abs=0.08)
 
 
-ROUTES = [(BaKerGPRegressor, {"route": "variational"}), *((kind, {}) for kind in REGRESSORS)]
+ROUTES = [(BaKerGPRegressor, {"route": route}) for route in ("variational", "neighbors")]
+ROUTES += [(kind, {}) for kind in REGRESSORS]
 
 
 @pytest.mark.parametrize(("kind", "options"), ROUTES)
@@ -270,10 +271,14 @@ def test_the_users_kernel_and_mean_are_trained_as_copies(kind):
 def test_the_route_follows_the_size_and_the_kernel():
     for n, kernel, route in [
         (50, None, "dense"),
-        (3001, None, "variational"),
+        (3001, None, "neighbors"),
+        (3001, RBFKernel(), "neighbors"),
         (3001, BaKerKernel(2, num_pairs=4), "streaming"),
     ]:
         assert quick(BaKerGPRegressor, 1, kernel=kernel).fit(*table(BaKerGPRegressor, n)).route_ == route
+    assert quick(BaKerGPClassifier, 1).fit(*table(BaKerGPClassifier, 3001)).route_ == "variational"
+    with pytest.raises(ValueError, match="is for regression"):
+        BaKerGPClassifier(route="neighbors").fit(*table(BaKerGPClassifier))
     with pytest.raises(ValueError, match="finitely many features"):
         BaKerGPRegressor(RBFKernel(), mean=ZeroMean(), route="streaming").fit(*table(BaKerGPRegressor))
 

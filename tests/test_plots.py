@@ -17,10 +17,25 @@ from statsmodels.stats.proportion import proportion_confint
 
 from gpytorch_baker import predict, redraw
 from gpytorch_baker.copulas import ClaytonCopula, Copula, GaussianCopula, IndependenceCopula
-from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel
+from gpytorch_baker.estimators import BaKerGPRegressor
+from gpytorch_baker.kernels import (
+    BaKerKernel,
+    DeepBaKerKernel,
+    ExpectedBaKerKernel,
+    ModulatedBaKerKernel,
+    WarpedBaKerKernel,
+)
+from gpytorch_baker.likelihoods import HeteroskedasticLikelihood
 from gpytorch_baker.models import DKLBN, ExactDKLBN
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
-from gpytorch_baker.plots import plot_copula, plot_covariance, plot_frequencies, plot_prediction, plot_reliability
+from gpytorch_baker.plots import (
+    plot_copula,
+    plot_covariance,
+    plot_field,
+    plot_frequencies,
+    plot_prediction,
+    plot_reliability,
+)
 from gpytorch_baker.variational import CopulaIndependentMultitaskVariationalStrategy
 
 from .helpers import SVGP, Exact, assert_mean_near, fit, our_warnings, perturb, toy, unchanged
@@ -285,3 +300,43 @@ def test_bad_input_raises_before_a_figure_opens(plot, error, match):
     with pytest.raises(error, match=match):
         plot()
     assert plt.get_fignums() == before
+
+
+def test_the_map_of_a_stationary_kernel_is_flat(ax):
+    x, kernel = torch.randn(30, 3), ScaleKernel(RBFKernel(ard_num_dims=3))
+    kernel.base_kernel.lengthscale = torch.tensor([0.2, 5.0, 0.8])
+    with unchanged(model := Exact(x, x[:, 0], kernel)):
+        first, second, values = cells(plot_field(model, x, columns=[0, 2], ax=ax))
+    assert_allclose(values, 0.4, rtol=0.03)  # it is interpolated between distances that lie 47% apart
+    assert_allclose([first.min(), second.max()], [x[:, 0].min(), x[:, 2].max()], rtol=1e-5)
+
+
+def test_the_curves_are_those_of_the_fields():
+    x, options = torch.linspace(-2, 2, 200).double().unsqueeze(-1), {"posterior": "point", "num_pairs": 2}
+    warped = WarpedBaKerKernel(RBFKernel().initialize(lengthscale=0.02), 1, **options)
+    kernel, likelihood = ModulatedBaKerKernel(warped, 1, **options), HeteroskedasticLikelihood(1, **options)
+    model = Exact(x, x[:, 0], kernel, likelihood).double().requires_grad_(False)
+    warped.raw_displacement.fill_(0.1)
+    kernel.field.gain.fill_(5.0)
+    likelihood.field.gain.fill_(5.0)
+    slope = (warped.warp(x + 1e-5) - warped.warp(x - 1e-5))[:, 0].abs() / 2e-5
+    expected = {"lengthscale": 0.02 / slope, "amplitude": kernel.amplitude(x), "noise": likelihood.noise_at(x).sqrt()}
+    for quantity, values in expected.items():
+        assert values.max() > 1.1 * values.min()
+        assert_allclose(plot_field(model, x, quantity, ax=Figure().subplots()).lines[0].get_ydata(), values, rtol=0.03)
+
+
+def test_an_estimators_fields_are_in_the_users_units():
+    x = np.linspace(-1, 1, 30)[:, None]
+    units = {"lengthscale": 100, "amplitude": 7, "noise": 7}
+    fits = [
+        (BaKerGPRegressor(RBFKernel(), max_steps=500, random_state=0).fit(a * x, b * np.sin(40 * x[:, 0] ** 3)), a * x)
+        for a, b in ((1, 1), (100, 7))
+    ]
+    for quantity, unit in units.items():
+        plain, scaled = (plot_field(*each, quantity, ax=Figure().subplots()).lines[0].get_ydata() for each in fits)
+        assert_allclose(scaled, unit * plain, rtol=1e-3)
+    with pytest.raises(ValueError, match="one or two of its columns"):
+        plot_field(*fits[0], columns=[1])
+    with pytest.raises(TypeError, match="must be a GP"):
+        plot_field(BaKerNet(1, 1, widths=(4,)), x)

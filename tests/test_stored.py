@@ -32,6 +32,9 @@ NAMES = [
     "dklbn, spectral conv",
     "net, convolutional",
     "streaming",
+    "exact, heteroskedastic",
+    "svgp, shared field",
+    "neighbors, shared field",
 ]
 X = torch.linspace(-1, 1, 8).view(4, 2)
 
@@ -81,6 +84,7 @@ def fitted_estimators():
         (estimators.BaKerGPRegressor(), x, x**2),
         (estimators.BaKerGPRegressor(BaKerKernel(2, num_pairs=2), route="streaming"), x, y),
         (estimators.BaKerGPRegressor(route="variational", **few), x, y),
+        (estimators.BaKerGPRegressor(route="neighbors"), x, y),
         (estimators.BaKerGPClassifier(), x, labels),
         (estimators.BaKerGPClassifier(route="variational", **few), x, y > 1),
         (estimators.BaKerNetRegressor((4, 3)), x, y),

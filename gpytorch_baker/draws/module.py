@@ -14,7 +14,7 @@ from .._utils.host import EXTRA_STATE, clear_caches, tables_of
 from .._utils.seeds import generator_for, new_seed
 from . import clock
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 _evaluating: "weakref.WeakSet[RandomModule]" = weakref.WeakSet()
 

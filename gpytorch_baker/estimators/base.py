@@ -111,6 +111,8 @@ class Estimator(BaseEstimator):
             )
         if training.needs_calibration:
             self._predictor.calibrate(training.best.validation, rows)
+        elif learner.route == "neighbors":
+            self._predictor.widen(rows.size)
         self._keep_summary(learner, rows)
 
     def _keep_summary(self, learner: Learner, rows: Rows) -> None:

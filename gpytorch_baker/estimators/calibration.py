@@ -29,6 +29,7 @@ FITTED_TO_TRAINING = 50  # a rough figure for the degrees of freedom of a networ
 TOLERANCE = 0.003  # nats per row: less is no progress
 LOG_FACTORS = torch.linspace(-2.5, 1.5, 21, dtype=torch.float64, device="cpu")
 LOG_SPREADS = torch.linspace(-1, 1, 9, dtype=torch.float64, device="cpu").unsqueeze(-1)
+LOG_WIDENINGS = torch.linspace(0, 1, 51, dtype=torch.float64, device="cpu")
 NOISES = torch.logspace(math.log10(MIN_NOISE), 0.3, 127, dtype=torch.float64, device="cpu")  # equally likely
 
 
@@ -113,6 +114,16 @@ def calibrate_regression(validation: ValidationResult | None, latent: Moments, r
         noises.append((posterior * NOISES).sum())
     smoothing = (4 / (3 * len(latent.mean))) ** 0.4 if len(latent.mean) > 1 else 0.0  # Silverman's rule for K draws
     return Correction(spread=torch.stack(spreads), noise=torch.stack(noises), smoothing=smoothing)
+
+
+def widening(error: Tensor, variance: Tensor, noise: Tensor) -> Correction:
+    """The most probable spread, from errors on training rows that were each predicted from the others, all ``n x T``.
+
+    The kernel was fitted to those rows, so they may only widen it.
+    """
+    total = (2 * LOG_WIDENINGS).exp().view(-1, 1, 1) * variance + noise
+    log_posterior = -0.5 * (error.square() / total + total.log()).sum(1) + _log_prior(LOG_WIDENINGS).unsqueeze(-1)
+    return Correction(spread=LOG_WIDENINGS[log_posterior.argmax(0)].exp())
 
 
 def _log_prior(log_factors: Tensor) -> Tensor:

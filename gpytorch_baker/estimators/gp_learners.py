@@ -34,6 +34,7 @@ NUM_NEIGHBORS = 24
 NUM_TEST_NEIGHBORS, MAX_TEST_NEIGHBORS = 64, 192  # the first is for one column, and grows with the root of their number
 NATURAL_STEP = 0.3
 DAMPING = 0.6
+VARIANCE_POWER = 1 / 3
 
 
 class DenseGP(ExactGP):
@@ -164,7 +165,13 @@ class Neighbors(DenseRegression):
             self.model.likelihood = _fixed_noise(self.model_targets(rows.noise))
 
     def log_likelihood(self, batch: Rows) -> Tensor:
-        return self.model.log_densities(self.index[batch.position]).sum()
+        """The gradient is that of the beta-NLL (Seitzer et al., 2022): a row counts by a power of its variance.
+
+        Under the plain likelihood, the rows that are predicted best would outweigh the others, whose mean would suffer.
+        """
+        densities, variances = self.model.conditionals(self.index[batch.position])
+        counts = variances.detach() ** VARIANCE_POWER
+        return (densities.detach() + (densities - densities.detach()) * counts / counts.mean(0)).sum()
 
     def condition(self, rows: Rows) -> None:
         self.begin_stage(rows)

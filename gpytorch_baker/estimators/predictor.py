@@ -18,12 +18,13 @@ from ..draws import STATE_FORMAT, check_format
 from ..linalg.kernel_matrices import dense_float64
 from ..linalg.moments import Moments
 from ..prediction import Frozen, Prediction, freeze
-from .calibration import Correction, ValidationResult, calibrate_classes, calibrate_regression
+from .calibration import Correction, ValidationResult, calibrate_classes, calibrate_regression, widening
 from .likelihoods import median_noise, noise_of, observations_of, outputs_last
 from .rows import Rows
 from .units import Units
 
 MAX_CALIBRATION_ROWS = 512
+MAX_LEFT_OUT_ROWS = 1024
 MAX_NOISE_ROWS = 4096
 SAMPLE_BLOCK = 2048
 SAMPLE_JITTER = 1e-8  # a smooth function's covariance is singular up to rounding
@@ -77,6 +78,16 @@ class Predictor:
         self.correction = calibrate_regression(validation, outputs_last(prediction), sample, rows.size)
         if sample.noise is None:
             self.noise, self.correction = torch.as_tensor(self.correction.noise), self.correction._replace(noise=0.0)
+
+    @torch.no_grad()
+    @full_precision()
+    def widen(self, num_rows: int) -> None:
+        """Set the correction of a nearest-neighbour GP, whose kernel was learned with fewer neighbours than it uses."""
+        posteriors: Any = self.frozen.posteriors
+        rows = torch.randperm(num_rows)[:MAX_LEFT_OUT_ROWS].to(posteriors[0].x.device)
+        error, variance, noise = map(torch.stack, zip(*(each.leave_one_out(rows) for each in posteriors), strict=True))
+        parts = error.mean(0), variance.mean(0) + error.var(0, correction=0), noise.mean(0)
+        self.correction = widening(*(part.double().cpu() for part in parts))
 
     @torch.no_grad()
     def mean_noise(self, rows: Rows) -> Tensor:

@@ -139,9 +139,13 @@ class NearestNeighborGP(ExactGP):
         observations: Any = observation_model(self.likelihood, Moments(zeros, zeros), [x], **known)
         return observations.noise[..., 0, 0].expand(index.shape)
 
-    @full_precision()
     def log_densities(self, index: Tensor) -> Tensor:
         """:math:`\\log p(y_i \\mid y_{N(i)})` of these ``m`` training rows: ``m x batch_shape``, in float64."""
+        return self.conditionals(index)[0]
+
+    @full_precision()
+    def conditionals(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The ``log_densities``, and the variances of those Normal distributions."""
         self._check_rows()
         inputs, targets = self.train_inputs[0], self._targets
         check_tensor("train_x", inputs[:0], dtype_of(self))  # only its dtype, since this runs in every step
@@ -154,7 +158,7 @@ class NearestNeighborGP(ExactGP):
             mean, variance = condition_on_neighbors(self, x, y[..., :-1], (noise / weights)[..., :-1], neighbors)
         variance = variance + noise[..., -1] / weights[..., -1]
         density = -0.5 * ((y[..., -1] - mean).square() / variance + (2 * math.pi * variance).log())
-        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1])
+        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1]), variance
 
     @torch.no_grad()
     def build_posterior(self) -> NeighborPosterior:

@@ -68,6 +68,14 @@ class NeighborPosterior(Posterior):
             return Moments(*parts)
         return Moments(*(part.movedim(x.dim() - 2, -1).unsqueeze(-1) for part in parts))
 
+    def leave_one_out(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """At ``m`` training rows, each without itself: the errors, the latent variances and the noises, ``m x T``."""
+        x = self.x[rows]
+        index = self._neighbors(x)
+        mean, variance = self._marginals(x, index.where(index != rows.view(-1, *[1] * self.y.dim()), -1))
+        y, noise = (part[..., rows].movedim(-1, 0) for part in (self.y, self.noise))
+        return tuple(part.reshape(len(rows), -1) for part in (y - mean, variance, noise))
+
     def covariance(self, *inputs: Tensor) -> LinearOperator:
         """The correlations are those of an exact GP on the points' nearest rows, up to ``MAX_JOINT_ROWS`` in all."""
         (x,) = inputs
