@@ -147,7 +147,7 @@ class Neighbors(DenseRegression):
     def start_lengthscale(self, rows: Rows, kernel: Kernel) -> None:
         """Give ``kernel``, a part of the model, the best of ever shorter lengthscales, down to the rows' spacing.
 
-        A start from a sample of the rows cannot see what varies faster than the sample's spacing, and takes it for noise.
+        A start from a sample of the rows takes for noise whatever varies faster than the sample's spacing.
         """
         self.begin_stage(rows)
         sample, first, values = rows.sample(2 * self.batch_size), kernel.lengthscale, []
