@@ -31,9 +31,11 @@ from . import data, gps
 from .papers.experiments import run
 from .papers.report.page import table
 from .papers.store import Cell, Result, Store
-from .papers.tabular import CLASSIFICATION, REGRESSION
+from .papers.tabular import CLASSIFICATION
+from .papers.tabular import REGRESSION as REGRESSION_TABLES
 from .report import RESULTS
 
+REGRESSION = (*REGRESSION_TABLES, "mcycle")
 OURS = ("BaKerGP", "BaKerNet", "DKLBN")
 METHODS = dict.fromkeys(CLASSIFICATION, (*OURS, "SVC", "Logistic", "Boosting", "ExtraTrees"))
 METHODS |= dict.fromkeys(REGRESSION, (*OURS, "Matern GP", "Boosting", "ExtraTrees"))
@@ -43,7 +45,8 @@ SIZES = (1500, 10_000, 100_000)
 
 def load(name: str, seed: int) -> data.Split:
     """Four fifths of the distinct rows, or 1,500, to train on, in their own units."""
-    rows = np.unique(torch.column_stack(data.tabular(name)).numpy(), axis=0)
+    columns = data.table("series/mcycle") if name == "mcycle" else data.tabular(name)
+    rows = np.unique(torch.column_stack(columns).numpy(), axis=0)
     rows = torch.from_numpy(rows[np.random.default_rng(seed).permutation(len(rows))])
     count = min(MAX_TRAIN, int(0.8 * len(rows)))
     train, test = rows[:count], rows[count : count + MAX_TEST]

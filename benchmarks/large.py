@@ -84,11 +84,12 @@ def svgp(x: np.ndarray, y: np.ndarray, validation: Any, seed: int) -> Predict:
     elbo = gpytorch.mlls.VariationalELBO(model.likelihood, model, len(y))
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
-    for rows in torch.randint(len(y), (1000, 1024)):
-        optimizer.zero_grad()
-        (-elbo(model(inputs[rows]), targets[rows])).backward()
-        optimizer.step()
-        schedule.step()
+    with gpytorch.settings.linalg_dtypes(torch.float32):
+        for rows in torch.randint(len(y), (1000, 1024)):
+            optimizer.zero_grad()
+            (-elbo(model(inputs[rows]), targets[rows])).backward()
+            optimizer.step()
+            schedule.step()
     return lambda rows: predict(model, torch.from_numpy(rows).float())
 
 

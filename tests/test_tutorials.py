@@ -3,6 +3,7 @@
 A notebook that shows a warning on purpose catches it and prints its message.
 """
 
+import operator
 import os
 import re
 from pathlib import Path
@@ -18,7 +19,7 @@ from .helpers import require_python_for
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("tutorials/*.ipynb"))
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+stem = operator.attrgetter("stem")
 
 
 def outputs(notebook):
@@ -51,7 +52,7 @@ def run(notebook, kernel):
 
 
 @pytest.mark.slow
-@each_notebook
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS, key=lambda path: "botorch" in path.read_text("utf-8")), ids=stem)
 def test_it_runs_in_smoke_mode_without_our_warnings(path, kernel):
     notebook = nbformat.read(path, 4)
     assert any('smoke_test = "SMOKE_TEST" in os.environ' in cell.source for cell in notebook.cells)
@@ -69,7 +70,7 @@ def test_a_run_shows_warnings_and_errors_and_no_earlier_names(kernel):
         run(new_notebook(cells=[new_code_cell("torch")]), kernel)
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=stem)
 def test_it_is_stored_with_the_outputs_of_one_clean_run(path):
     notebook = nbformat.read(path, 4)
     nbformat.validate(notebook)
