@@ -30,8 +30,8 @@ class Prior:
     :param batch_shape: ``K x batch_shape x (m)``
     """
 
-    def __init__(self, model: nn.Module, batch_shape: torch.Size) -> None:
-        self.model: Any = held_copy(model)
+    def __init__(self, model: Any, batch_shape: torch.Size) -> None:
+        self.model = held_copy(model)
         self.batch_shape = batch_shape
         draws, batched = DrawSet(self.model, batch_shape[0]), kernel_bridges(self.model.covar_module)
         self.in_turn = {

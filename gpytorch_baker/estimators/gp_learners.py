@@ -80,7 +80,7 @@ class Dense(Learner):
 
     route = "dense"
     max_final_steps = 30
-    num_draws = 8
+    num_draws: int | None = 8
 
     def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         if is_final:

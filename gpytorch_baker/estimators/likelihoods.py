@@ -88,7 +88,7 @@ class WeightedLikelihood(Likelihood):
     def expected_log_prob(self, batch: Rows, output: Tensor | MultivariateNormal) -> Tensor:  # type: ignore[override]
         """For the output of a GP, or of a network, which has no variance."""
         is_exact = isinstance(output, Tensor)
-        moments = (output, torch.zeros_like(output)) if is_exact else (output.mean, output.variance)
+        moments = (output, torch.zeros_like(output)) if is_exact else (output.mean, output.variance)  # type: ignore[union-attr]
         latent = Moments(*(part.reshape(1, batch.size, -1) for part in moments))  # type: ignore[union-attr]
         model, y = (
             observations_of(self.likelihood, latent, batch.noise),

@@ -120,12 +120,9 @@ def training_rows(
             warn("A few extreme targets will dominate the fit. Drop them, give their noise=, or take a logarithm of y.")
         targets = Units.of_targets(y, weight, noise)
         y, noise = targets.standardize(y), None if noise is None else (noise / targets.scale**2).clip(MIN_NOISE)
-    parts = map(torch.from_numpy, (as_model_input(x), y, weight, group, np.arange(len(y))))
-    return (
-        Rows(*parts, noise=None if noise is None else torch.from_numpy(noise), num_classes=num_classes),
-        inputs,
-        targets,
-    )  # type: ignore[misc]
+    arrays = (as_model_input(x), y, weight, group, np.arange(len(y)), noise)
+    parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
+    return Rows(*parts)._replace(num_classes=num_classes), inputs, targets
 
 
 def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> tuple[Any, ...]:

@@ -79,8 +79,8 @@ def initialize_from_data(
             if not model.training:
                 model.train()
             initialize_parts(model, inputs, targets)
-            if declares(likelihood, StartsFromInputs):
-                likelihood.initialize_from_inputs(inputs[0], targets)
+            if declares(noise_model := likelihood, StartsFromInputs):
+                noise_model.initialize_from_inputs(inputs[0], targets)
             if targets is not None:
                 initialize_from_targets(model, likelihood, targets)
             for module in modules:

@@ -164,7 +164,7 @@ class Unobserved(ObservationModel):
     def _refuse(self, *_: Any) -> NoReturn:
         raise ValueError(self.reason)
 
-    conditional = _scalar_latent = _refuse
+    conditional = _scalar_latent = _refuse  # type: ignore[assignment]
     export_obstacle = None
 
     @classmethod

@@ -58,7 +58,7 @@ def mixture_grid(means: Tensor, stddevs: Tensor) -> tuple[Tensor, Tensor]:
     edges = (values[1:] + values[:-1]) / 2
     below = sum(torch.special.ndtr((edges - m) / s.clamp_min(1e-300)) for m, s in zip(means, stddevs, strict=True))
     ends = torch.zeros_like(values[:1])
-    return values, torch.cat([ends, below / len(means), ends + 1]).diff(dim=0)
+    return values, torch.cat([ends, below / len(means), ends + 1]).diff(dim=0)  # type: ignore[list-item]
 
 
 @torch.no_grad()

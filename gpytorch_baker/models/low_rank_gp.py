@@ -172,7 +172,7 @@ class LowRankGP(ChunkedGP):
             prior = model.weights() if self._weights is None or self.training else self._weights
             features, residual, variances = model.terms(new)
             model._weights = condition(features, residual, DiagLinearOperator(variances), prior)
-        old = [] if self.train_inputs is None else [(self.train_inputs[0], self.train_targets)]
+        old: list[Any] = [] if self.train_inputs is None else [(self.train_inputs[0], self.train_targets)]
         x, model.train_targets = (torch.cat(parts) for parts in zip(*old, new[:2], strict=True))
         model.train_inputs = (x,)
         if noise is not None:

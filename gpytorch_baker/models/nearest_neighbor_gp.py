@@ -70,7 +70,7 @@ class NearestNeighborGP(ExactGP):
         num_test_neighbors: int | None = None,
         weights: Tensor | None = None,
     ) -> None:
-        if not isinstance(likelihood, GaussianLikelihoodBase) or getattr(likelihood, "rank", 0):
+        if not isinstance(likelihood, GaussianLikelihoodBase) or getattr(likelihood, "rank", 0) > 0:
             raise TypeError(
                 "likelihood must be Gaussian, with no correlation between tasks (rank=0), but got a "
                 f"{type(likelihood).__name__}. For others use a variational GP."

@@ -156,7 +156,7 @@ class BaKerField(gpytorch.Module):
         return values[id(self), id(x)][0]
 
     def _evaluate(self, x: Tensor) -> Tensor:
-        if self.lengthscale is not None and self.initialized is not None:
+        if self.center is not None and self.lengthscale is not None and self.initialized is not None:
             x = (x - self.center) / self.lengthscale
             if self.training and torch.is_grad_enabled() and not self._scale_is_checked and not x.is_meta:
                 self._scale_is_checked = True

@@ -100,7 +100,7 @@ class WeightPosterior(PriorPosterior):
         posterior.takes_turns = self.takes_turns
         return posterior
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         if f"{prefix}factor" in state:  # release 0.2 kept a Cholesky factor for stock feature kernels
             old = Conditional(*(state.pop(prefix + name) for name in ("factor", "white", "observed")))
             model = replicate(self.model)

@@ -41,8 +41,8 @@ def freeze(
     random_modules(model)  # raises unless it is a module
     if likelihood is not None and not isinstance(likelihood, Likelihood):
         raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
-    if likelihood is None and isinstance(getattr(model, "likelihood", None), Likelihood):
-        likelihood = model.likelihood
+    if likelihood is None and isinstance(own := getattr(model, "likelihood", None), Likelihood):
+        likelihood = own
     both: Any = nn.ModuleList([model, likelihood])  # type: ignore[list-item]
     num_draws = count_draws(both, num_draws)
     _check_supported(model, likelihood)
@@ -60,7 +60,7 @@ def freeze(
             return Frozen(map(posterior_of, models), likelihood)
         heads = map(_head_of, models)
         is_shared = num_random == 1 and not model.head_depends_on_extractor()
-        return FrozenDeepKernel(model, [next(heads)] * num_draws if is_shared else heads, likelihood)
+        return FrozenDeepKernel(model, [next(heads)] * num_draws if is_shared else heads, likelihood)  # type: ignore[arg-type]
 
 
 def _head_of(replica: Any) -> Posterior:
