@@ -196,6 +196,19 @@ def test_it_learns_a_noise_that_varies_and_invents_none(kind, slope):
     assert messages == [] and error.square().mean().sqrt() < 0.3
 
 
+def test_the_quiet_start_of_a_short_series_gets_a_small_noise():
+    x = torch.linspace(-1.7, 1.7, 130).unsqueeze(-1)
+    stddev = torch.where(x[:, 0] < -1, 0.03, 0.5)
+    y = (2 * x[:, 0]).sin() + stddev * torch.randn(130)
+    model = Exact(x, y, stock.ScaleKernel(stock.RBFKernel()), HeteroskedasticLikelihood(1))
+    initialize_from_data(model, x, y)
+    mll = ExactMarginalLogLikelihood(model.likelihood, model)
+    train(lambda: mll(model(x), y, x), mll, 200, 0.08)
+    found = predict(model, x, num_draws=8).observed_variance.sqrt()
+    shared = stddev.square().mean().sqrt()  # the best single deviation for all rows
+    assert found[:15].mean() < shared / 2 and found[50:].mean() > 0.8 * shared
+
+
 def call_without_inputs():
     model = Exact(*toy(), stock.RBFKernel(), noise())
     ExactMarginalLogLikelihood(model.likelihood, model)(model(*model.train_inputs), model.train_targets)

@@ -316,7 +316,7 @@ def test_the_curves_are_those_of_the_fields():
     warped = WarpedBaKerKernel(RBFKernel().initialize(lengthscale=0.02), 1, **options)
     kernel, likelihood = ModulatedBaKerKernel(warped, 1, **options), HeteroskedasticLikelihood(1, **options)
     model = Exact(x, x[:, 0], kernel, likelihood).double().requires_grad_(False)
-    warped.raw_displacement.fill_(0.1)
+    warped.raw_displacement.fill_(0.3)
     kernel.field.gain.fill_(5.0)
     likelihood.field.gain.fill_(5.0)
     slope = (warped.warp(x + 1e-5) - warped.warp(x - 1e-5))[:, 0].abs() / 2e-5

@@ -62,6 +62,7 @@ HOMES = {
 LEFT_OUT = (
     f"{OURS}.models.*",
     f"{OURS}.nn.*",
+    f"{OURS}.likelihoods.[Hh]eteroskedastic*",
     f"{OURS}.export.*",  # torch.export, which leans on torch's private parts
     f"{OURS}.variational.weight_space.*",
     f"{OURS}._utils.host.is_traced",

@@ -40,6 +40,7 @@ class Predictor:
     :param noise: The noise variance of each standardized target. With a ``noise_model`` it is only a summary.
     :param correction: Its ``noise`` is added to the latent variance.
     :param noise_model: A likelihood whose noise differs from place to place.
+    :param added_noise: What the calibration adds to the noise of ``noise_model``.
     :param uses_medians: Predict with the medians of the random weights, in the place of draws.
     """
 
@@ -52,6 +53,7 @@ class Predictor:
     noise: Tensor | None = None
     correction: Correction = Correction()  # noqa: RUF009 (it is immutable)
     noise_model: Likelihood | None = None
+    added_noise: Tensor | float = 0.0
     uses_medians: bool = False
     _frozen: Frozen | None = None
 
@@ -66,7 +68,7 @@ class Predictor:
         vars(self).update(state)
 
     def calibrate(self, validation: ValidationResult | None, rows: Rows) -> None:
-        """Set the correction. That replaces a learned noise which all training ``rows`` share."""
+        """Set the correction. Its noise replaces one that all training ``rows`` share, and adds to a field's."""
         if rows.num_classes:
             self.correction = calibrate_classes(validation)
             return
@@ -76,7 +78,10 @@ class Predictor:
         if self.noise_model is not None:
             sample = sample._replace(noise=noise_of(prediction).mean(0))
         self.correction = calibrate_regression(validation, outputs_last(prediction), sample, rows.size)
-        if sample.noise is None:
+        if self.noise_model is not None:
+            self.added_noise, self.correction = self.correction.noise, self.correction._replace(noise=0.0)
+            self.noise = self.mean_noise(rows) + self.added_noise
+        elif rows.noise is None:
             self.noise, self.correction = torch.as_tensor(self.correction.noise), self.correction._replace(noise=0.0)
 
     @torch.no_grad()
@@ -131,7 +136,7 @@ class Predictor:
         if known is not None:
             return torch.tensor(known)
         noise = self.noise.expand(raw.latent.mean.size(-2), -1) if self.noise_model is None else noise_of(raw)
-        return noise * torch.tensor(self.targets.scale) ** 2
+        return (noise + self.added_noise) * torch.tensor(self.targets.scale) ** 2
 
     @torch.no_grad()
     @full_precision()
@@ -150,8 +155,11 @@ class Predictor:
             for draw, covariance in zip(used, self.frozen.draw_covariances(block, used), strict=True):
                 white[draws == draw] = _correlate(covariance, white[draws == draw])
         center, scale = map(torch.tensor, self.targets[:2])
-        added = (latent.variance - spread**2 * raw.variance).clamp_min(0)[draws]  # by the correction
-        variance = scale**2 * added + (self._noise(prediction, noise).expand_as(raw.mean)[draws] if observed else 0)
+        weights = torch.randn(count, len(raw.mean), dtype=torch.float64, generator=generator)
+        deviations = (self.correction.smoothing / len(raw.mean)) ** 0.5 * (raw.mean - raw.mean.mean(0))
+        joint += torch.tensordot(weights, deviations, 1)  # what the smoothing adds varies as the draws do
+        variance = scale**2 * self.correction.noise
+        variance = variance + (self._noise(prediction, noise).expand_as(raw.mean)[draws] if observed else 0)
         return center + scale * (latent.mean[draws] + spread * joint) + variance.sqrt() * independent
 
 

@@ -20,6 +20,7 @@ def local_lengthscale(kernel: Kernel, starts: Tensor, ends: Tensor, distances: T
 
     :param starts: ``S x n x d``: for each of ``S`` rising distances, one end of a segment around each point.
 
+    >>> import torch
     >>> from gpytorch.kernels import RBFKernel
     >>> h = torch.logspace(-2, 1, 60)
     >>> ends = h.view(-1, 1, 1) / 2

@@ -71,7 +71,7 @@ class WarpedBaKerKernel(FieldKernel):
 
     @raw_displacement.setter
     def raw_displacement(self, value: Tensor | float) -> None:
-        self.field.initialize(weight=value)
+        self.field.initialize(raw_displacement=value)
 
     @property
     def displacement(self) -> Tensor:
@@ -100,7 +100,7 @@ class WarpedBaKerKernel(FieldKernel):
         for key in list(state):  # in format 1 the kernel held the parts of its field
             name = key.removeprefix(prefix)
             if key.startswith(prefix) and name.partition(".")[0] in ("raw_displacement", "bridge"):
-                state[f"{prefix}field.{name.replace('raw_displacement', 'weight')}"] = state.pop(key)
+                state[f"{prefix}field.{name}"] = state.pop(key)
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

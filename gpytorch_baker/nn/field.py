@@ -24,12 +24,12 @@ _shared = threading.local()  # `values`: what each field has given for each inpu
 class BaKerField(gpytorch.Module):
     r"""A smooth random function that starts at zero. It can move a kernel's inputs, or scale an amplitude or a noise.
 
-    .. math:: g(x) = \Phi\big((x - c) / \ell\big) A, \qquad A = W \operatorname{diag}(a)
+    .. math:: g(x) = \Phi\big((x - c) / \ell\big) A, \qquad A = G \odot W
 
     :math:`\Phi` is the mapping of :class:`~gpytorch_baker.kernels.BaKerKernel`, with random frequencies. The weights
-    :math:`W` have a standard Normal prior and a Normal posterior. Each output's gain :math:`a` is learned from zero, so
-    an output grows only where that gains more likelihood than its weights cost in KL. Both KL terms add themselves to
-    GPyTorch's objectives.
+    :math:`W` have a standard Normal prior and a Normal posterior. Each has a gain in :math:`G`, learned from zero, as in
+    automatic relevance determination: a feature is used only if it gains more likelihood than it costs in KL, and an
+    unused one costs nothing. Both KL terms add themselves to GPyTorch's objectives.
 
     It maps ``... x n x num_dims`` to ``... x n x num_outputs``. ``initialize_from_data`` sets :math:`c` and
     :math:`\ell`.
@@ -52,7 +52,7 @@ class BaKerField(gpytorch.Module):
     center: Tensor | None
     initialized: Tensor | None
     raw_lengthscale: Tensor | None
-    weight: Tensor | None
+    raw_displacement: Tensor | None  # a plain A. Only warps have one, and programs find it by this name
     gain: Tensor | None
     training_dtype: torch.dtype | None = None
     _scale_is_checked = False
@@ -84,8 +84,8 @@ class BaKerField(gpytorch.Module):
         self.register_parameter("raw_lengthscale", zeros(scales_inputs, 1, self.num_dims))
         self.register_buffer("center", torch.zeros(*batch_shape, 1, self.num_dims) if scales_inputs else None)
         self.register_buffer("initialized", torch.zeros(batch_shape, dtype=torch.bool) if scales_inputs else None)
-        self.register_parameter("weight", zeros(not random_weights, *shape))
-        self.register_parameter("gain", zeros(random_weights, 1, num_outputs))
+        self.register_parameter("raw_displacement", zeros(not random_weights, *shape))
+        self.register_parameter("gain", zeros(random_weights, *shape))
         if random_weights:  # a bridge of tied pairs is one Normal for each entry
             posterior = "point" if bridge.posterior == "point" else "full"
             self.weight_bridge = Bridge(
@@ -99,7 +99,7 @@ class BaKerField(gpytorch.Module):
         field = cls.__new__(cls)
         gpytorch.Module.__init__(field)
         field._build(bridge, weight.size(-1), random_weights=False, scales_inputs=False)
-        field.weight, field.training = weight, bridge.training
+        field.raw_displacement, field.training = weight, bridge.training
         return field
 
     @property
@@ -114,7 +114,8 @@ class BaKerField(gpytorch.Module):
     @property
     def weights(self) -> Tensor:
         """:math:`A` under the current draw: ``batch_shape x 2M x num_outputs``."""
-        return self.weight_bridge(None).squeeze(-3) * self.gain if self.weight is None else self.weight
+        plain = self.raw_displacement
+        return self.weight_bridge(None).squeeze(-3) * self.gain if plain is None else plain
 
     def part(self, start: int, stop: int | None = None) -> "FieldPart":
         """The outputs from ``start`` up to ``stop`` (default: only one). Parts share the frequencies, and their KL."""
@@ -134,7 +135,7 @@ class BaKerField(gpytorch.Module):
         self._restart_weights()
 
     def _restart_weights(self) -> None:
-        for parameter in (self.weight, self.gain):
+        for parameter in (self.raw_displacement, self.gain):
             if parameter is not None:
                 parameter.data.zero_()
         if self.gain is not None:  # with zero locations too, neither they nor the gains would have a gradient
