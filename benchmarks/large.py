@@ -147,6 +147,7 @@ METHODS: dict[str, Callable[..., Predict]] = {
     "SVGP": svgp,
     "GPBoost": gpboost,
 }
+SLOW_METHODS = ("BaKerGP, variational", "GPBoost")  # these get one split
 
 
 def measure(fit: Callable[[], Predict], test_x: np.ndarray, test_y: np.ndarray, unit: float = 1.0) -> Result:
@@ -221,7 +222,8 @@ def cells_of(function: Callable[..., Result], **settings: Any) -> Cell:
 
 
 def score_cells(name: str, method: str) -> list[Cell]:
-    return [cells_of(score, name=name, method=method, seed=s) for s in range(1 if method == "GPBoost" else NUM_SPLITS)]
+    count = 1 if method in SLOW_METHODS else NUM_SPLITS
+    return [cells_of(score, name=name, method=method, seed=seed) for seed in range(count)]
 
 
 def size_cells(n: int) -> list[Cell]:
