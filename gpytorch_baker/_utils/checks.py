@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..settings import BaKerWarning
-from .host import is_traced
+from .host import is_traced, is_transformed
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -40,8 +41,16 @@ def check_option(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
-def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """Require a finite tensor, of the model's ``dtype`` if that is given."""
+def can_read(value: Tensor, in_step: bool = False) -> bool:
+    """Whether a check may branch on the values of a tensor.
+
+    :param in_step: The check is part of each training step. There it does not make the host wait for an accelerator.
+    """
+    return (value.is_cpu if in_step else not value.is_meta) and not (is_traced(value) or is_transformed())
+
+
+def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None, *, in_step: bool = False) -> Tensor:
+    """Require a finite tensor, of the model's ``dtype`` if that is given. See :func:`can_read` for ``in_step``."""
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{name} must be a tensor, but got {type(value).__name__}. Convert it with torch.as_tensor(np.array(...))."
@@ -52,12 +61,19 @@ def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Ten
             f"{name} has dtype {value.dtype}, but the model has {dtype}. Convert it with .to({dtype}){other_fix}."
         )
     # A finite sum clears every entry in one pass. One that is not finite may only have overflowed.
-    is_clear = value.is_meta or is_traced(value) or value.detach().sum().isfinite()
+    is_clear = not can_read(value, in_step) or value.detach().sum().isfinite()
     if not is_clear and (count := int((~value.isfinite()).sum())):
         raise ValueError(
             f"{name} has {count} NaN or infinite values. Drop or impute them; if they come from a network in "
             "training, lower the learning rate."
         )
+    return value
+
+
+def check_unmasked(name: str, value: Any) -> Any:
+    """Refuse a NumPy array with masked entries, since converting it would read the values under the mask."""
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has {np.ma.count_masked(value)} masked entries. Drop or impute these missing values.")
     return value
 
 
@@ -94,7 +110,7 @@ def warn(message: str) -> None:
 
 def warn_if_unscaled(x: Tensor, owner: str) -> None:
     """Warn if the columns of ``x`` (``... x n x d``) are far from the unit scale that a default start assumes."""
-    if x.is_meta or x.size(-2) < 2:
+    if not can_read(x) or x.size(-2) < 2:
         return
     spread, centre = torch.std_mean(x.detach(), dim=-2)
     if centre.abs().max() > 10 or spread.max() > 10 or 0 < spread.max() < 0.02:

@@ -9,7 +9,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .checks import check_tensor
+from .checks import check_tensor, check_unmasked
 from .seeds import new_seed
 
 
@@ -68,7 +68,11 @@ def sample_arrays(x: Any, y: Any, size: int, device: torch.device) -> tuple[Tens
     check_shapes(x, np.asarray(y))
     generator = np.random.default_rng(new_seed())
     rows = np.sort(generator.choice(len(x), min(size, len(x)), replace=False))
-    return torch.as_tensor(x[rows], device=device), torch.as_tensor(y[rows], device=device)
+    return _tensor("train_x", x[rows]).to(device), _tensor("train_y", y[rows]).to(device)
+
+
+def _tensor(name: str, rows: np.ndarray | Tensor) -> Tensor:
+    return torch.from_numpy(np.array(check_unmasked(name, rows))) if isinstance(rows, np.ndarray) else rows
 
 
 def array_chunks(x: Any, y: Any, noise: Tensor | None, size: int) -> Iterator[Chunk]:
@@ -77,7 +81,6 @@ def array_chunks(x: Any, y: Any, noise: Tensor | None, size: int) -> Iterator[Ch
     for start in range(0, len(y), size):
         rows = slice(start, start + size)
         inputs, targets = (
-            check_tensor(name, torch.tensor(part[rows]) if isinstance(part, np.ndarray) else part[rows])
-            for name, part in (("train_x", x), ("train_y", y))
+            check_tensor(name, _tensor(name, part[rows])) for name, part in (("train_x", x), ("train_y", y))
         )
         yield Chunk(inputs.reshape(len(inputs), -1), targets, None if noise is None else noise[rows])

@@ -5,6 +5,7 @@ No other module reads or imports their private names, except to override one of 
 
 import copy
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from gpytorch.likelihoods import _OneDimensionalLikelihood as OneDimensionalLike
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from gpytorch.settings import _feature_flag as FeatureFlag
+from gpytorch.settings import _value_context as ValueSetting
 from gpytorch.variational import _VariationalDistribution as VariationalDistribution
 from gpytorch.variational import _VariationalStrategy as VariationalStrategyBase
 from linear_operator import LinearOperator
@@ -37,17 +39,19 @@ __all__ = [
     "FeatureFlag",
     "GaussianLikelihoodBase",
     "OneDimensionalLikelihood",
+    "ValueSetting",
     "VariationalDistribution",
     "VariationalStrategyBase",
 ]
 
 # The private members that our subclasses override, by the class that reads them.
 HOOKS = {
-    "torch.nn.Module": ("_apply", "_load_from_state_dict", "_save_to_state_dict"),
+    "torch.nn.Module": ("_apply", "_load_from_state_dict", "_replicate_for_data_parallel", "_save_to_state_dict"),
     "gpytorch.Module": ("_clear_cache",),
     "gpytorch.likelihoods.GaussianLikelihood": ("_shaped_noise_covar",),
     "gpytorch.models.exact_prediction_strategies.DefaultPredictionStrategy": ("_memoize_cache",),
     "gpytorch.settings._feature_flag": ("_default",),
+    "gpytorch.settings._value_context": ("_global_value",),
     "gpytorch.variational.UnwhitenedVariationalStrategy": ("_cholesky_factor",),
     "gpytorch.variational.VariationalStrategy": ("_cholesky_factor",),
     "linear_operator.LinearOperator": (
@@ -87,6 +91,26 @@ def is_differentiated(parameter: Tensor) -> bool:
         return parameter.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
     except RuntimeError:  # it refuses to say so of the inputs of torch.autograd.grad
         return True
+
+
+def is_transformed() -> bool:
+    """Whether this runs under a transform of ``torch.func``, such as ``vmap`` or ``jacrev``."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def version_of(parameter: Tensor) -> int:
+    """How often an optimizer or a load has changed ``parameter`` in place. Writing to its ``data`` does not count."""
+    return 0 if parameter.is_inference() else parameter._version
+
+
+def is_read_by_pyro() -> bool:
+    """From within the closure of a prior, whether GPyTorch's ``pyro_model`` has called that."""
+    return sys._getframe(2).f_code.co_name == "pyro_model"
+
+
+def without_graphs(state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a GPyTorch module without its cache, which holds the graph of the last step."""
+    return {name: value for name, value in state.items() if name != "_memoize_cache"}
 
 
 def backward_pass_id() -> int:

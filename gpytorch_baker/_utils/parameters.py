@@ -1,23 +1,45 @@
 """Reading and setting a module's parameters."""
 
+import itertools
 import math
+import zlib
 from collections.abc import Iterable
 
 import torch
 from gpytorch.constraints import Interval
 from torch import Tensor, nn
 
+from .rounding import is_constant, precision_of
+
+FINGERPRINT_CHUNK = 2**20
+
 
 def fingerprint(tensors: Iterable[Tensor]) -> int:
-    """The sum of the tensors' float32 bit patterns: exact, and the same on any device and in float64."""
+    """A checksum of the tensors' float32 values and their order: exact, and the same on any device and in float64."""
+    flat = [tensor.detach().flatten().float() for tensor in tensors if not tensor.is_meta] or [torch.zeros(1)]
+    bits = torch.cat([part.to(flat[0].device) for part in flat]).view(torch.int32)
+    sums = torch.stack([chunk.cumsum(0, dtype=torch.int64).sum() for chunk in bits.split(FINGERPRINT_CHUNK)])
+    return zlib.crc32(str(sums.tolist()).encode())
+
+
+def bit_sum(tensors: Iterable[Tensor]) -> int:
+    """A checksum that is blind to the order. Stored states hold it, and it does for seeing an optimizer's step."""
     return int(sum(tensor.detach().float().view(torch.int32).sum(dtype=torch.int64) for tensor in tensors))
 
 
+def state_fingerprint(*modules: nn.Module) -> int:
+    """Of all parameters and buffers. A cache keeps this, and is made anew when it differs."""
+    return fingerprint(tensor for each in modules for tensor in itertools.chain(each.parameters(), each.buffers()))
+
+
 def location_and_spread(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and standard deviation of each column of ``... x n x d``, as ``... x 1 x d``; a constant one gets 1."""
+    """Mean and standard deviation of each column of ``... x n x d``, as ``... x 1 x d``.
+
+    One that is constant but for rounding gets 1, or more if it is so large that its rounding would show.
+    """
     spread, location = torch.std_mean(x.double(), dim=-2, correction=0, keepdim=True)
-    constant = x.amax(-2, keepdim=True) == x.amin(-2, keepdim=True)
-    return location.to(x), spread.masked_fill(constant, 1.0).to(x)
+    neutral = (location.abs() * precision_of(x) ** 0.5).clamp_min(1)
+    return location.to(x), torch.where(is_constant(x, precision_of(x)), neutral, spread).to(x)
 
 
 def fit_to(value: Tensor, like: Tensor) -> Tensor:

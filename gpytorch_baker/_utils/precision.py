@@ -18,7 +18,7 @@ def checked_input(owner: nn.Module, x: Tensor, dtype: torch.dtype | None) -> Ten
     is_float = isinstance(x, Tensor) and x.is_floating_point()
     if is_float and dtype is not None and (x.dtype in HALF or dtype in HALF) and is_autocast_on():
         x = x.to(dtype)
-    return check_tensor(f"The input of {type(owner).__name__}", x, dtype)
+    return check_tensor(f"The input of {type(owner).__name__}", x, dtype, in_step=owner.training)
 
 
 def _autocast_dtypes() -> dict[str, torch.dtype]:

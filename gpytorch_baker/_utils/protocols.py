@@ -50,6 +50,13 @@ class StartsFromInputs(Protocol):
         """:param y: Regression targets, ``... x n x T``, unless a network has run on the way here."""
 
 
+class CanCollapse(Protocol):
+    """A GP on a network's features, which training can move out of the reach of its inducing points."""
+
+    def has_collapsed(self, output: Any) -> bool:
+        """Whether it has, by the extractor's output for one batch of training inputs."""
+
+
 class SumsOverRows(Protocol):
     """A GP whose log marginal likelihood is a sum with a term for each training row."""
 

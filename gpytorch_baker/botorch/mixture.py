@@ -15,10 +15,12 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import MarginalLogLikelihood
 from linear_operator.operators import BlockDiagLinearOperator, DiagLinearOperator
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._utils.checks import check_columns, check_tensor
 from .._utils.host import replicate
+from .._utils.memory import MATRIX_BYTES, require_memory
+from .._utils.parameters import state_fingerprint
 from ..linalg.dense import join
 from .algebra import Mixture, Prior, expand, join_values
 from .fit import fit_over_draws
@@ -27,11 +29,18 @@ from .fit import fit_over_draws
 class _Cache:
     """Holds the factorizations, and leaves them out of a copy or a pickle of the model."""
 
-    def __init__(self, conditional: Mixture | None = None) -> None:
-        self.conditional = conditional
+    def __init__(self, conditional: Mixture | None = None, model: nn.Module | None = None) -> None:
+        self.conditional, self.fingerprint = conditional, model and state_fingerprint(model)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Cache, ()
+
+
+class MixturePosterior(GaussianMixturePosterior):
+    @property
+    def mixture_variance(self) -> Tensor:
+        """From the deviations of the means. BoTorch takes a difference of squares, which fails far from zero."""
+        return (self.variance + (self.mean - self.mixture_mean.unsqueeze(-3)).square()).mean(-3)
 
 
 class MixtureGP(SingleTaskGP):
@@ -96,7 +105,7 @@ class MixtureGP(SingleTaskGP):
             posterior = transform.untransform_posterior(posterior, X=X)
         if posterior_transform is not None:
             posterior = posterior_transform(posterior=posterior, X=X)
-        return GaussianMixturePosterior(posterior.distribution) if type(posterior) is GPyTorchPosterior else posterior
+        return MixturePosterior(posterior.distribution) if type(posterior) is GPyTorchPosterior else posterior
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "MixtureGP":  # type: ignore[override]
         """A copy with further rows, and the same hyperparameters and draws. The draws keep their equal weights.
@@ -137,11 +146,18 @@ class MixtureGP(SingleTaskGP):
     def conditional(self) -> Mixture:
         """Put the model in eval mode, and return its draws with their factorizations."""
         self.eval()
-        if self._cache.conditional is None:
+        if self._cache.conditional is None or self._cache.fingerprint != state_fingerprint(self):
+            batch_shape, x = torch.Size([self.num_draws, *self._aug_batch_shape]), self.train_inputs[0]
+            require_memory(
+                MATRIX_BYTES * batch_shape.numel() * x.size(-2) ** 2,
+                x.device,
+                f"A GP on {x.size(-2):,} rows under {self.num_draws} draws",
+                "Lower num_draws, or use fewer rows.",
+            )
             with torch.inference_mode(False):
-                prior, x = Prior(self, torch.Size([self.num_draws, *self._aug_batch_shape])), self.train_inputs[0]
+                prior = Prior(self, batch_shape)
                 conditional = Mixture(prior, x, self.train_targets, prior.noise(x))
-            self._cache = _Cache(conditional)
+            self._cache = _Cache(conditional, self)
             return conditional
         return self._cache.conditional
 
@@ -194,7 +210,7 @@ class MixtureGP(SingleTaskGP):
             self._original_train_inputs: Tensor = join([self._original_train_inputs, untransformed]).detach()
         if known is not None:
             self.likelihood.noise_covar.noise = join_values(self.likelihood.noise_covar.noise, known).detach()
-        self._cache = _Cache(conditional)
+        self._cache = _Cache(conditional, self)
 
     def _with_draws(self, rows: Tensor) -> Tensor:
         """Test rows with a dimension for the draws. A fantasy is a plain batch, whose rows may bring their own."""

@@ -91,6 +91,11 @@ class Bridge(PairDistribution, RandomModule):
 
         ``None`` saves the product, so the result may share its memory with the bridge.
         """
+        if torch.compiler.is_dynamo_compiling():  # a graph would take the seed for a constant, and compile each anew
+            return torch.compiler.disable(self._frequencies)(prior_scale)
+        return self._frequencies(prior_scale)
+
+    def _frequencies(self, prior_scale: Tensor | float | None) -> Tensor:
         self.refresh()
         is_scored = self.gradient == "score" and self.is_random and self.training
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_scored):
@@ -148,7 +153,12 @@ class Bridge(PairDistribution, RandomModule):
         self._draw(seed)
 
     def end_draw(self) -> None:
+        self.refresh()  # under nn.DataParallel only the replicas have made this draw
         self._due = True
+        self._monitor.check_kl_is_used(self)
+
+    def keep_draw(self) -> None:
+        self._monitor.check_fixed_draws(self)
         self._monitor.check_kl_is_used(self)
 
     def _draw(self, seed: int) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.checks import check_option
+from .._utils.host import is_transformed
 from ..copulas import FAMILIES, Copula, GaussianCopula, IndependenceCopula
 from ..spectra import radial_scales, spectrum_pair
 from . import gaussian_pair
@@ -135,7 +136,7 @@ class PairDistribution(gpytorch.Module):
         return torch.stack([first, second + self.copula.mutual_information()], self.pair_dim)
 
     def _transform(self, noise: Tensor) -> Tensor:
-        if self._is_gaussian_pair:
+        if self._is_gaussian_pair and not is_transformed():
             return gaussian_pair.draw(self.loc, self.raw_scale, self.raw_copula, noise, self.pair_dim)
         return self._plain_transform(noise)
 
@@ -183,7 +184,7 @@ class PairDistribution(gpytorch.Module):
 
     def kl_divergence(self) -> Tensor:
         """The KL divergence from the prior, before ``kl_weight``. Shape: ``batch_shape``."""
-        if self._is_gaussian_pair:
+        if self._is_gaussian_pair and not is_transformed():
             return gaussian_pair.KL.apply(self.loc, self.raw_scale, self.raw_copula, self.pair_dim)
         marginals, copula = self.kl_terms()
         return marginals + copula

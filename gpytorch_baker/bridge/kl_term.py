@@ -14,9 +14,10 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch.mlls import AddedLossTerm
-from gpytorch.priors import Prior
+from gpytorch.priors import NormalPrior, Prior
 from torch import Tensor, nn
 
+from .._utils.host import is_read_by_pyro
 from .distribution import PairDistribution
 
 
@@ -26,7 +27,13 @@ class _Evaluation(threading.local):
     def __init__(self) -> None:
         self.terms: set[int] = set()
         self.counted: set[int] = set()
-        self.has_read_priors = False
+        self.has_read_priors = self.is_pyro = False
+
+    def note_pyro(self) -> None:
+        """Pyro reads the priors first, so there the first of them marks the start."""
+        if not self.is_pyro:
+            self.__init__()  # type: ignore[misc]
+            self.is_pyro = True
 
     def note(self, term: AddedLossTerm | None) -> None:
         if self.has_read_priors or id(term) in self.terms:
@@ -61,6 +68,10 @@ class KLPrior(Prior):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return torch.zeros(tuple(sample_shape))
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Prior:
+        """For ``pyro_sample_from_prior``, whose samplers need a proper density. Its sample is ignored."""
+        return NormalPrior(0.0, 1.0)
 
     def __repr__(self) -> str:
         return "KLPrior()"
@@ -101,6 +112,8 @@ def exclude_from_objective(bridge: nn.Module, is_counted: bool = True) -> None:
 
 
 def uncounted_kl(bridge: Any) -> Tensor:
+    if is_read_by_pyro():
+        _evaluation.note_pyro()
     _evaluation.has_read_priors = True
     if not _is_evaluated(bridge) or id(bridge) in _evaluation.counted:
         return bridge.noise.new_zeros(bridge.batch_shape)
@@ -109,6 +122,8 @@ def uncounted_kl(bridge: Any) -> Tensor:
 
 
 def kl_outside_model(likelihood: nn.Module) -> Tensor:
+    if is_read_by_pyro():
+        _evaluation.note_pyro()
     _evaluation.has_read_priors = True
     held: list[Any] = [module for module in likelihood.modules() if isinstance(module, PairDistribution)]
     terms = [bridge.kl_weight * bridge.kl_divergence() for bridge in held if not _is_evaluated(bridge)]
@@ -116,7 +131,7 @@ def kl_outside_model(likelihood: nn.Module) -> Tensor:
 
 
 def _is_evaluated(bridge: Any) -> bool:
-    return any(id(marker) in _evaluation.terms for marker in bridge.added_loss_terms())
+    return _evaluation.is_pyro or any(id(marker) in _evaluation.terms for marker in bridge.added_loss_terms())
 
 
 def no_kl(module: nn.Module) -> Tensor:

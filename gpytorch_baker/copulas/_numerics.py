@@ -85,10 +85,17 @@ class Table:
         self.low, self.high, self.step = low, high, (high - low) / size
         knots = np.arange(size)
         self.coefficients = CubicSpline(knots, function(low + self.step * (knots + 0.5))).c
+        self._on_device: dict[torch.device, Tensor] = {}
+
+    def _rows(self, device: torch.device) -> Tensor:
+        if device not in self._on_device:
+            with torch.inference_mode(False):
+                self._on_device[device] = torch.from_numpy(self.coefficients).to(device)
+        return self._on_device[device]
 
     def __call__(self, x: Tensor) -> Tensor:
         position = (x.clamp(self.low, self.high) - (self.low + self.step / 2)) / self.step
         index = position.detach().long().clamp(0, self.coefficients.shape[1] - 1)
-        a, b, c, d = (row.take(index) for row in x.new_tensor(self.coefficients))
+        a, b, c, d = (row.take(index) for row in self._rows(x.device))
         t = position - index
         return d.addcmul(t, c.addcmul(t, b.addcmul(t, a)))

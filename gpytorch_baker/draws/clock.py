@@ -5,6 +5,8 @@ that the draw's output depends on, or one that the same backward pass differenti
 optimizer that has stepped before. No gradient reaches a frozen module. Unless an optimizer holds its parameters all the
 same, any step in its thread ends its draw.
 
+L-BFGS ends no draw: its curvature holds only while the objective stays the same.
+
 Steps are seen through one process-wide hook, which is registered on first use.
 """
 
@@ -91,14 +93,11 @@ def _end_draws(optimizer: Optimizer, *_: Any) -> None:
         ended = [module for module, use in _uses.items() if use.is_ended_by(parameters)]
     try:
         for module in ended if settings.auto_redraw.on() else ():
-            module.end_draw()
+            module.is_trained, module._load_errors = True, ()
             if isinstance(optimizer, LBFGS) and module.is_random:
-                module.warn_once(
-                    "lbfgs",
-                    "L-BFGS fits one draw in each step, and carries its curvature over to the next draw, so it often "
-                    "diverges. Use Adam, or a kernel without draws: ExpectedBaKerKernel, or posterior='point'.",
-                    ended,
-                )
+                module.keep_draw()
+            else:
+                module.end_draw()
     finally:
         for module in ended:
             forget(module)

@@ -2,7 +2,7 @@
 
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.checks import warn
-from .._utils.host import EXTRA_STATE, clear_caches, tables_of
+from .._utils.host import EXTRA_STATE, clear_caches, is_transformed, tables_of
 from .._utils.seeds import generator_for, new_seed
 from . import clock
 
@@ -37,9 +37,12 @@ class RandomModule(nn.Module):
     integers named in ``_counters``.
 
     :cvar batches_draws: Whether :meth:`using` takes a whole :meth:`draw_set`, as a leading batch dimension.
+    :ivar is_trained: Whether an optimizer has stepped on a draw, or a state was loaded, since the last start from data.
     """
 
-    batches_draws = False
+    batches_draws = is_trained = False
+    _original: "RandomModule | None" = None  # of a replica that nn.DataParallel has made
+    _load_errors: Sequence[str] = ()
     _counters: tuple[str, ...] = ()
     _set_seed = 0
 
@@ -114,13 +117,21 @@ class RandomModule(nn.Module):
         if self.training and self.is_random:
             self.redraw(new_seed())
 
+    def keep_draw(self) -> None:
+        """Called in the place of :meth:`end_draw` after a step of L-BFGS."""
+
     def mark_used(self, output: Tensor | None = None) -> None:
         """Note that the current draw goes into a gradient, so that the next optimizer step ends it.
 
         :param output: A result of the draw. Its gradients tell the optimizers that train the model from any others.
         """
-        if self.training and torch.is_grad_enabled():
-            clock.watch(self, output)
+        if self.training and torch.is_grad_enabled() and not is_transformed():
+            clock.watch(self if self._original is None else self._original, output)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        vars(replica)["_original"] = self
+        return replica
 
     def spend(self) -> None:
         """:meth:`mark_used`, also from within a backward pass. This is its name in release 0.2."""
@@ -145,6 +156,7 @@ class RandomModule(nn.Module):
     def warn_of_single_draw(self) -> None:
         # A module cannot see its model. To warn once for a model, warn once for the modules that are in eval mode.
         if not self._held:
+            self.check_load()
             self.warn_once(
                 "single draw",
                 "In eval mode a model with random weights gives one draw, which is less accurate than the mixture "
@@ -166,15 +178,41 @@ class RandomModule(nn.Module):
         clock.forget(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        state = state_dict.get(prefix + EXTRA_STATE)
-        if state is not None:
-            check_format(int(state[0]))
-            if state[1] != self.get_extra_state()[1]:
-                raise RuntimeError(
-                    f"The state of '{prefix[:-1] or type(self).__name__}' was saved with other options than this "
-                    f"model's ({self._options()}). Build the model as it was built then."
-                )
+        # torch fills this list until the whole load has ended, and raises if it is not empty then.
+        errors = self._load_errors = args[3]
+        try:
+            self._check_extra_state(state_dict.get(prefix + EXTRA_STATE), prefix[:-1] or type(self).__name__)
+        except RuntimeError as error:
+            if prefix:  # other parts of the model may have loaded already
+                errors.append(str(error))
+            raise
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.is_trained = True
+
+    def _check_extra_state(self, state: Tensor | None, name: str) -> None:
+        if state is None:
+            return
+        own = self.get_extra_state()
+        if state.dtype == own.dtype and state.dim() == 1 and len(state):
+            check_format(int(state[0]))
+        if (state.dtype, state.shape) != (own.dtype, own.shape):
+            raise RuntimeError(
+                f"Cannot load '{name}': its {EXTRA_STATE} must be {len(own)} integers, but was cut short or converted. "
+                "Convert only the floating-point tensors of a state_dict."
+            )
+        if state[1] != own[1]:
+            raise RuntimeError(
+                f"The state of '{name}' was saved with other options than this model's ({self._options()}). Build the "
+                "model as it was built then."
+            )
+
+    def check_load(self) -> None:
+        """Raise if the last ``load_state_dict`` failed, and the model has not been trained or started anew since."""
+        if self._load_errors:
+            raise RuntimeError(
+                "The last load_state_dict failed part of the way, so the model may mix two states. Load a state that "
+                f"fits, or pass strict=False if keys are missing on purpose. It failed with: {self._load_errors[0]}"
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state["_format"])

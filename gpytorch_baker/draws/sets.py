@@ -71,6 +71,9 @@ def using_each(modules: Sequence[RandomModule], draws: Sequence[Any]) -> Iterato
 def held_copy(model: ModuleT) -> ModuleT:
     """A private copy of ``model`` to predict with: in eval mode, and without gradients. Raise if it cannot predict."""
     model = replicate(model)
+    for part in model.modules():
+        if isinstance(part, RandomModule):
+            part.check_load()
     for module in random_modules(model):
         module.hold()
     model.requires_grad_(False).eval()

@@ -10,6 +10,8 @@ Columns and targets may have any scale. Each estimator takes these keyword argum
 :device: Where to train and predict.
 :verbose: Show a progress bar.
 :random_state: An integer makes the fit repeatable. torch's global generator is never touched.
+:repeated_rows: For regressors, whether equal rows are ``"observations"``, which each count, or ``"copies"``, of which
+    only the ratios count. ``"auto"`` takes them for copies at the inputs that have one target, if most do.
 :class_weight: For classifiers, ``"balanced"`` or a dictionary. The probabilities are then those of the weighted data.
 
 After ``fit`` it has these attributes:

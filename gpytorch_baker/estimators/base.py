@@ -1,6 +1,8 @@
 """The scikit-learn side of the estimators: checking input, and giving results in the user's terms."""
 
 import numbers
+import traceback
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .. import settings
-from .._utils.checks import check_count, check_kl_weight, check_positive, warn
+from .._utils.checks import check_count, check_kl_weight, check_option, check_positive, warn
 from .._utils.precision import full_precision
 from .._utils.seeds import generator_for, new_seed, seeded
 from ..bridge.kl_term import KLMarker
 from ..prediction import Prediction
+from .arrays import as_numpy, precisions
 from .learner import Learner
 from .predictor import Predictor
 from .rows import Rows, training_rows
@@ -36,6 +39,7 @@ class Estimator(BaseEstimator):
     device: Any
     verbose: bool | int
     random_state: Any
+    repeated_rows = "auto"
     _dtype = torch.float32
 
     def _learner(self, rows: Rows) -> Learner:
@@ -61,36 +65,41 @@ class Estimator(BaseEstimator):
         before = dict(vars(self))
         try:
             seed = _seed_of(self.random_state)
-            data = self._encode(as_numpy(X), as_numpy(y), sample_weight, noise)
+            data = self._encode(X := as_numpy("X", X), as_numpy("y", y), sample_weight, noise)
             torch.empty((), device=self.device)  # a generator is only seeded once its device is in use
             with (
+                _cpu_by_default(),
                 seeded(seed),
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 full_precision(),
                 settings.auto_redraw(True),
             ):
-                self._train(*data)
+                self._train(precisions(X), *data)
         except BaseException:
             self.__dict__ = before
             raise
         return self
 
     def _train(
-        self, x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, num_classes: int
+        self, eps: np.ndarray, x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: Any, num_classes: int
     ) -> None:
         self._input_shape = x.shape[1:]
         as_model_input = None if self._is_table(x) else self._as_model_input
-        rows, inputs, targets = training_rows(x, y, weight, noise, num_classes, as_model_input)
+        repeats = check_option("repeated_rows", self.repeated_rows, ("auto", "observations", "copies"))
+        rows, inputs, targets = training_rows(x, y, weight, noise, num_classes, as_model_input, eps, repeats)
         rows = rows.to(torch.device("cpu"), self._dtype)
         learner = self._configured(self._learner(rows))
         is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
         kl_weights = learner.kl_weights(rows.size) if is_auto else [check_kl_weight(self.kl_weight)]
         training = Training(learner, rows, kl_weights, bool(self.verbose))
-        training.run()
+        can_end_early = not _is_one_of_many_fits()  # or a fit that was cut short would be scored as a whole one
+        training.run(can_end_early)
         try:
             self._finish(training, inputs, targets)
         except KeyboardInterrupt:
+            if not can_end_early:
+                raise
             warn("Training was interrupted at its very end. Finishing; a second Ctrl-C discards the fit.")
             self._finish(training, inputs, targets)
 
@@ -113,6 +122,8 @@ class Estimator(BaseEstimator):
             self._predictor.calibrate(training.best.validation, rows)
         elif learner.route == "neighbors":
             self._predictor.widen(rows.size)
+        if learner.needs_support:
+            self._predictor.find_support(rows)
         self._keep_summary(learner, rows)
 
     def _keep_summary(self, learner: Learner, rows: Rows) -> None:
@@ -130,7 +141,7 @@ class Estimator(BaseEstimator):
 
     def _inputs(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = as_numpy(X)
+        X = as_numpy("X", X)
         if len(self._input_shape) > 1:  # scikit-learn would speak of features
             self._check_shape(np.shape(X))
         x = validate_data(self, X, reset=False, **self._array_options())
@@ -156,8 +167,8 @@ class Regressor(RegressorMixin, Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Any:
         """Train on ``X`` and ``y`` (``n``, or ``n x T``). If this raises, an earlier fit stays as it was.
 
-        :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out. Unless inputs recur with
-            other targets, only the ratios of the weights count.
+        :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out. Whether more than the ratios
+            of the weights count is up to ``repeated_rows``.
         :param noise: The known noise variance, in the units of ``y`` squared: a number, or one for each row, or for
             each entry of ``y``. The default is to learn one for each target.
         """
@@ -174,7 +185,7 @@ class Regressor(RegressorMixin, Estimator):
     def _known(self, noise: Any, num_rows: int) -> np.ndarray | None:
         if noise is None:
             return None
-        noise, shape = np.asarray(as_numpy(noise), dtype=np.float64), (num_rows, self.n_outputs_)
+        noise, shape = np.asarray(as_numpy("noise", noise), dtype=np.float64), (num_rows, self.n_outputs_)
         if noise.shape not in ((), shape[:1], shape):
             raise ValueError(f"noise must be a number, or have shape {shape[:1]} or {shape}, but has {noise.shape}.")
         if not (np.isfinite(noise) & (noise >= 0)).all():
@@ -194,7 +205,8 @@ class Regressor(RegressorMixin, Estimator):
             the mean of the known one.
         """
         x = self._inputs(X)
-        return self._predictor.predict(x, self._known(noise, len(x)))
+        with _cpu_by_default():
+            return self._predictor.predict(x, self._known(noise, len(x)))
 
     def predict(self, X: Any, return_std: bool = False, noise: Any = None) -> Any:
         """The mean (``n``, or ``n x T``), and if asked the standard deviation of a new observation."""
@@ -206,7 +218,8 @@ class Regressor(RegressorMixin, Estimator):
         self, X: Any, level: float = 0.95, *, observed: bool = True, noise: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """``(lower, upper)``: the central interval for a new observation, or if not ``observed`` for its mean."""
-        lower, upper = self.predict_distribution(X, noise).interval(level, observed)
+        with _cpu_by_default():
+            lower, upper = self.predict_distribution(X, noise).interval(level, observed)
         return lower.numpy(), upper.numpy()
 
     def sample_y(
@@ -221,7 +234,8 @@ class Regressor(RegressorMixin, Estimator):
             check_count("n_samples", n_samples),
             generator_for(_seed_of(random_state)),
         )
-        samples = self._predictor.sample(x, count, observed, self._known(noise, len(x)), generator)
+        with _cpu_by_default():
+            samples = self._predictor.sample(x, count, observed, self._known(noise, len(x)), generator)
         return samples.squeeze(-1).movedim(0, -1).numpy()
 
     def __sklearn_tags__(self) -> Any:
@@ -263,11 +277,13 @@ class Classifier(ClassifierMixin, Estimator):
     def predict_distribution(self, X: Any) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`. It numbers the classes that had any weight in training."""
         x = self._inputs(X)
-        return self._predictor.predict(x)
+        with _cpu_by_default():
+            return self._predictor.predict(x)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of ``classes_``, ``n x C``."""
-        seen = self.predict_distribution(X).probs.numpy()
+        with _cpu_by_default():
+            seen = self.predict_distribution(X).probs.numpy()
         probs = np.zeros((len(seen), len(self.classes_)))
         probs[:, self._seen] = seen
         return probs
@@ -278,10 +294,14 @@ class Classifier(ClassifierMixin, Estimator):
         return self.classes_[labels]
 
 
-def as_numpy(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+def _cpu_by_default() -> AbstractContextManager[Any]:
+    """The rows and the calibration stay on the CPU, whatever ``torch.set_default_device`` says."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
+def _is_one_of_many_fits() -> bool:
+    """scikit-learn's searches, cross-validations and ensembles all run their fits through joblib."""
+    return any(frame.f_globals.get("__name__") == "joblib.parallel" for frame, _ in traceback.walk_stack(None))
 
 
 def _seed_of(random_state: Any) -> int:
@@ -291,7 +311,9 @@ def _seed_of(random_state: Any) -> int:
 def _weights(sample_weight: Any, num_rows: int) -> np.ndarray:
     if sample_weight is None or isinstance(sample_weight, numbers.Real):
         sample_weight = np.full(num_rows, 1 if sample_weight is None else sample_weight)
-    weight = check_array(as_numpy(sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    weight = check_array(
+        as_numpy("sample_weight", sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
     if weight.shape != (num_rows,):
         raise ValueError(f"sample_weight must have shape {(num_rows,)}, one for each row, but has {weight.shape}.")
     if (weight < 0).any():

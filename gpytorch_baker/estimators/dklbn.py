@@ -164,6 +164,7 @@ class DKLBNRegressor(Regressor, _DKLBN):
         mean: Mean | None = None,
         num_inducing: int = 64,
         beta: float | None = None,
+        repeated_rows: str = "auto",
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -178,6 +179,7 @@ class DKLBNRegressor(Regressor, _DKLBN):
         self.mean = mean
         self.num_inducing = num_inducing
         self.beta = beta
+        self.repeated_rows = repeated_rows
         self.kl_weight = kl_weight
         self.learning_rate = learning_rate
         self.batch_size = batch_size
@@ -191,7 +193,7 @@ class DKLBNRegressor(Regressor, _DKLBN):
 class DKLBNClassifier(Classifier, _DKLBN):
     r"""A :class:`~gpytorch_baker.models.DKLBN` under a softmax, on rows or on images.
 
-    The parameters are those of :class:`DKLBNRegressor`, and ``class_weight``.
+    The parameters are those of :class:`DKLBNRegressor`, with ``class_weight`` for ``repeated_rows``.
 
     >>> model = DKLBNClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()

@@ -7,10 +7,12 @@ from gpytorch.kernels import Kernel, MaternKernel
 from gpytorch.means import Mean
 
 from .._utils.checks import check_count, check_option
+from .._utils.memory import MATRIX_BYTES, require_memory
 from ..initialization import initialize_from_data
 from ..kernels import BaKerKernel
 from ..linalg.kernel_matrices import features_of
 from ..nn import BaKerField
+from ..posteriors.exact import require_dense_memory
 from .base import Classifier, Estimator, Regressor
 from .fields import FieldModel, default_field, field_model
 from .gp_learners import DenseClassification, DenseRegression, Neighbors, Streaming, Variational
@@ -34,6 +36,7 @@ class _GP(Estimator):
         batch_shape, num_inducing = batch_of(rows.num_outputs), check_count("num_inducing", self.num_inducing)
         own = None if self.kernel is None else own_kernel(self.kernel, batch_shape, is_shared=rows.num_classes > 0)
         route = self._route(rows, own and own.double())
+        self._check_memory(rows, route, num_inducing)
         parts = self._default_model(rows, route) if own is None else FieldModel(own, None)
         if self.mean is not None:
             parts = parts._replace(mean=own_copy("mean", self.mean, Mean))
@@ -55,6 +58,15 @@ class _GP(Estimator):
         if own is None and isinstance(learner, Neighbors):
             learner.start_lengthscale(rows, next(k for k in parts.kernel.modules() if isinstance(k, MaternKernel)))
         return learner
+
+    def _check_memory(self, rows: Rows, route: str, num_inducing: int) -> None:
+        device = torch.device(self.device)
+        if route == "dense":
+            require_dense_memory((rows.num_outputs, rows.size), device)
+        elif route == "variational":
+            size = min(num_inducing, rows.size)
+            work = f"A variational GP with {size:,} inducing points"
+            require_memory(MATRIX_BYTES * rows.num_outputs * size**2, device, work, "Lower num_inducing.")
 
     def _default_model(self, rows: Rows, route: str) -> FieldModel:
         num_dims, batch_shape = rows.x.size(-1), batch_of(rows.num_outputs)
@@ -120,6 +132,7 @@ class BaKerGPRegressor(Regressor, _GP):
         mean: Mean | None = None,
         route: str = "auto",
         num_inducing: int = 384,
+        repeated_rows: str = "auto",
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -133,6 +146,7 @@ class BaKerGPRegressor(Regressor, _GP):
         self.mean = mean
         self.route = route
         self.num_inducing = num_inducing
+        self.repeated_rows = repeated_rows
         self.kl_weight = kl_weight
         self.learning_rate = learning_rate
         self.batch_size = batch_size
@@ -148,7 +162,7 @@ class BaKerGPClassifier(Classifier, _GP):
 
     More than two classes each get a function against the rest. The dense route is expectation propagation, and its
     ``model_`` is the equivalent regression. Beyond 3,000 rows the route is variational. The parameters are those of
-    :class:`BaKerGPRegressor`, and ``class_weight``.
+    :class:`BaKerGPRegressor`, with ``class_weight`` for ``repeated_rows``.
 
     >>> model = BaKerGPClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()

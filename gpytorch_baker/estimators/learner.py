@@ -33,6 +33,7 @@ class Learner(gpytorch.Module):
     :cvar plans_steps: Whether ``max_steps`` is the usual length of a hard fit, so that reaching it is no cause to warn.
     :cvar uses_medians: Whether to predict with the medians of the random weights, in one pass.
     :cvar overfits: Whether the objective can go on rising while predictions get worse, so that validation must stop it.
+    :cvar needs_support: Whether the model's variance stays small far from the training rows.
     """
 
     model: Any
@@ -45,7 +46,7 @@ class Learner(gpytorch.Module):
     final_share, final_rate = 0.5, 1.0
     num_draws: int | None = None
     validation_draws = 6
-    plans_steps = uses_medians = overfits = False
+    plans_steps = uses_medians = overfits = needs_support = False
 
     def __init__(self, model: nn.Module, likelihood: Likelihood) -> None:
         super().__init__()
@@ -82,6 +83,9 @@ class Learner(gpytorch.Module):
 
     def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         """Called with the rows that the next steps will be drawn from."""
+
+    def check_period(self, batch: Rows) -> None:
+        """Raise ``FloatingPointError`` if the last steps must be taken again at a lower rate."""
 
     def condition(self, rows: Rows) -> None:
         """Make a private copy ready to predict from ``rows``."""

@@ -7,6 +7,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._utils.host import replicate
 from ..models import DKLBN
 from ..nn import collect_statistics
 from .learner import Learner, VariationalLearner
@@ -26,7 +27,7 @@ class Network(Learner):
     patience = 4
     max_steps = max_final_steps = 4000
     final_share = 1.0
-    overfits = True
+    overfits = needs_support = True
 
     def log_likelihood(self, batch: Rows) -> Tensor:
         return WeightedLikelihood(self.likelihood).expected_log_prob(batch, self.model(batch.x)).sum()
@@ -64,6 +65,13 @@ class DeepKernel(VariationalLearner):
             {"params": [p for p in self.parameters() if p not in known], "lr": 2 * HEAD_RATE},
         ]
         return [torch.optim.AdamW(groups, self.learning_rate, betas=(0.9, 0.99), weight_decay=0, fused=True)]
+
+    @torch.no_grad()
+    def check_period(self, batch: Rows) -> None:
+        with torch.random.fork_rng([]):  # dropout must leave the steps' random numbers as they are
+            features = replicate(self.model.extractor)(batch.x)
+        if self.model.has_collapsed(features):
+            raise FloatingPointError("the features have moved far from all inducing points")
 
     def condition(self, rows: Rows) -> None:
         """The draws' batches go through the rows in passes, so that their errors cancel in the mean."""

@@ -12,6 +12,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 
 from .._utils.host import replicate
+from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
 from ..bridge import bridges
 from ..draws import STATE_FORMAT, check_format
@@ -21,6 +22,7 @@ from ..prediction import Frozen, Prediction, freeze
 from .calibration import Correction, ValidationResult, calibrate_classes, calibrate_regression, widening
 from .likelihoods import median_noise, noise_of, observations_of, outputs_last
 from .rows import Rows
+from .support import MAX_ROWS, Support
 from .units import Units
 
 MAX_CALIBRATION_ROWS = 512
@@ -42,6 +44,7 @@ class Predictor:
     :param noise_model: A likelihood whose noise differs from place to place.
     :param added_noise: What the calibration adds to the noise of ``noise_model``.
     :param uses_medians: Predict with the medians of the random weights, in the place of draws.
+    :param support: For a model that does not widen by itself far from the training rows.
     """
 
     model: nn.Module
@@ -55,7 +58,9 @@ class Predictor:
     noise_model: Likelihood | None = None
     added_noise: Tensor | float = 0.0
     uses_medians: bool = False
+    support: Support | None = None
     _frozen: Frozen | None = None
+    _fingerprint: int | None = None  # of the model that was frozen
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_frozen": None, "format": STATE_FORMAT}
@@ -94,6 +99,13 @@ class Predictor:
         parts = error.mean(0), variance.mean(0) + error.var(0, correction=0), noise.mean(0)
         self.correction = widening(*(part.double().cpu() for part in parts))
 
+    def find_support(self, rows: Rows) -> None:
+        x = rows.x.double().unique(dim=0)
+        if len(x) > 1:
+            x = x[torch.randperm(len(x))[:MAX_ROWS]]
+            values = outputs_last(self.frozen.predict(x.to(next(self.model.parameters()).device))).mean.mean(0)
+            self.support = Support.of(x.numpy(), values.numpy())
+
     @torch.no_grad()
     def mean_noise(self, rows: Rows) -> Tensor:
         """Of the ``noise_model`` over a sample of the training ``rows``, for each target."""
@@ -106,24 +118,30 @@ class Predictor:
         like = next(self.model.parameters())
         if self.inputs is not None:
             return torch.tensor(self.inputs.standardize(x), device=like.device)
-        return torch.tensor(x, dtype=like.dtype if x.dtype.kind == "f" else None, device=like.device)
+        return torch.tensor(
+            np.ascontiguousarray(x), dtype=like.dtype if x.dtype.kind == "f" else None, device=like.device
+        )
 
     @property
     def frozen(self) -> Frozen:
         """Tables go through it in float64, so that not even a row's rounding depends on the other rows."""
-        if self._frozen is None:
+        fingerprint = state_fingerprint(self.model)
+        if self._frozen is None or fingerprint != self._fingerprint:
             with torch.inference_mode(False):
                 both: Any = nn.ModuleList([self.model, self.noise_model])  # type: ignore[list-item]
                 both = both if self.inputs is None else replicate(both).double()
             for bridge in bridges(both) if self.uses_medians else ():
                 bridge.collapse()
             self._frozen = freeze(*both, num_draws=self.num_draws, seed=self.seed)
+            self._fingerprint = fingerprint
         return self._frozen
 
     def predict(self, x: np.ndarray, noise: np.ndarray | None = None) -> Prediction:
         """:param noise: The known noise variance, ``n x T``, in the units of the targets."""
-        raw = self.frozen.predict(self.tensor(x))
+        raw = self.frozen.predict(rows := self.tensor(x))
         latent = self.correction.apply(outputs_last(raw))
+        if self.support is not None:
+            latent = self.support.apply(latent, rows, is_regression=self.targets is not None)
         if self.targets is None:
             return Prediction(observations_of(self.likelihood, latent))
         center, scale = map(torch.tensor, self.targets[:2])
@@ -158,7 +176,8 @@ class Predictor:
         weights = torch.randn(count, len(raw.mean), dtype=torch.float64, generator=generator)
         deviations = (self.correction.smoothing / len(raw.mean)) ** 0.5 * (raw.mean - raw.mean.mean(0))
         joint += torch.tensordot(weights, deviations, 1)  # what the smoothing adds varies as the draws do
-        variance = scale**2 * self.correction.noise
+        far = 0 if self.support is None else self.support.added_variance(rows, latent.mean)
+        variance = scale**2 * (self.correction.noise + far)
         variance = variance + (self._noise(prediction, noise).expand_as(raw.mean)[draws] if observed else 0)
         return center + scale * (latent.mean[draws] + spread * joint) + variance.sqrt() * independent
 

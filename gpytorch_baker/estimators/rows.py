@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from .._utils.checks import warn
+from .._utils.rounding import warn_if_rounded
 from .units import Units, has_outliers
 
 MIN_NOISE = 1e-6  # as a share of the targets' variance
@@ -104,16 +105,21 @@ def training_rows(
     noise: np.ndarray | None,
     num_classes: int,
     as_model_input: Callable[[np.ndarray], np.ndarray] | None,
+    eps: np.ndarray,
+    repeats: str,
 ) -> tuple[Rows, Units | None, Units | None]:
     """The rows of checked data, the units of the inputs, and those of a regression's targets.
 
     :param as_model_input: For inputs that are no table, and so are not standardized.
+    :param eps: The relative rounding error of the columns.
+    :param repeats: See :func:`likelihood_powers`.
     """
     x, y, weight, group, noise = merge(x, y, weight, noise)
-    weight = likelihood_powers(weight, group, is_regression=not num_classes)
+    weight = likelihood_powers(weight, group, "observations" if num_classes else repeats)
     inputs = targets = None
     if as_model_input is None:
-        inputs = Units.of_inputs(x.astype(np.float64), weight)
+        warn_if_rounded(torch.from_numpy(x.astype(np.float64)), torch.from_numpy(eps), "X")
+        inputs = Units.of_inputs(x.astype(np.float64), weight, eps)
         as_model_input = inputs.standardize
     if not num_classes:
         if noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
@@ -147,12 +153,17 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return np.unique(flat.view(f"V{flat.shape[1] * flat.itemsize}").ravel(), return_inverse=True)[1]
 
 
-def likelihood_powers(weight: np.ndarray, group: np.ndarray, is_regression: bool) -> np.ndarray:
-    """Weights as counts of observations, at least 1 on average.
+def likelihood_powers(weight: np.ndarray, group: np.ndarray, repeats: str) -> np.ndarray:
+    """Weights as counts of observations.
 
-    In regression they average exactly 1 if an input hardly ever recurs with another target. Repeated rows are then
-    copies rather than measurements, and counting them would prove that there is no noise.
+    :param repeats: With ``"observations"`` they stay as they are, or are scaled up to an average of 1. With
+        ``"copies"`` they average 1, since counting copies would prove that there is no noise. With ``"auto"``, if most
+        inputs have only one target, the rows of those inputs average 1; else they are observations.
+
+    >>> likelihood_powers(np.array([2.0, 2.0, 60.0, 40.0]), np.array([0, 1, 2, 2]), "auto")
+    array([ 1.,  1., 30., 20.])
     """
-    num_groups = group.max() + 1
-    are_copies = is_regression and num_groups >= MIN_GROUPS and len(group) < 1.1 * num_groups
-    return weight / (weight.mean() if are_copies else min(weight.mean(), 1))
+    is_alone = np.bincount(group)[group] == 1
+    if repeats == "auto" and 2 * is_alone.sum() > group.max() + 1:
+        return weight / weight[is_alone].mean()
+    return weight / (weight.mean() if repeats == "copies" else min(weight.mean(), 1))

@@ -63,8 +63,8 @@ class Training:
         self._verbose = verbose
         self._held: Rows | None = None
 
-    def run(self) -> None:
-        """Train. Ctrl-C ends it early."""
+    def run(self, can_end_early: bool = True) -> None:
+        """Train. Ctrl-C ends it early, or else is raised."""
         for bridge in bridges(self.learner) if len(self.kl_weights) > 1 else ():
             bridge.silence("collapse")  # the search deals with a weight that is too high
         with tqdm(unit=" steps", disable=not self._verbose) as self._bar:
@@ -74,6 +74,8 @@ class Training:
             except FAILURES as error:
                 raise RuntimeError(f"The model could not predict its held-out rows ({error}). {ADVICE}") from error
             except KeyboardInterrupt:
+                if not can_end_early:
+                    raise
                 if not self.best.steps:
                     self.best = self.best._replace(state=self._state())
                 warn(f"Training was interrupted after {self.steps} steps. The estimator holds the best model so far.")
@@ -197,7 +199,7 @@ class Training:
         sums = {parameter: torch.zeros_like(parameter) for parameter in named.values()}
         for rate in rates:
             self.learner.zero_grad()
-            objective = self.learner.objective(next(batches).to(self.learner.device), rows.size)
+            objective = self.learner.objective(batch := next(batches).to(self.learner.device), rows.size)
             loss = -objective * rows.size / self._num_data  # per unit of weight
             loss.backward()
             if not torch.stack([loss, *(p.grad.sum() for p in sums if p.grad is not None)]).isfinite().all():
@@ -212,6 +214,7 @@ class Training:
             total += loss.item()
             self.steps += 1
             self._bar.update()
+        self.learner.check_period(batch)
         self.losses.append(total / len(rates))
         self._bar.set_postfix(loss=self.losses[-1])
         averages = {name: sums[p] / len(rates) for name, p in named.items() if p.requires_grad}

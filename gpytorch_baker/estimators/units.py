@@ -1,9 +1,13 @@
 """Standard units for the inputs and the targets."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from .._utils.rounding import is_constant
+
+EPS = np.finfo(float).eps
 MIN_ROWS_FOR_OUTLIERS = 25
 MAX_SIGMAS = 1e6  # standardized values are clipped here, so that their squares cannot overflow
 
@@ -19,16 +23,18 @@ class Units(NamedTuple):
     heavy_tailed: np.ndarray | bool = False
 
     @classmethod
-    def of_inputs(cls, x: np.ndarray, weight: np.ndarray) -> "Units":
+    def of_inputs(cls, x: np.ndarray, weight: np.ndarray, eps: np.ndarray) -> "Units":
         """For a column with outliers, the mean and scale come from values clipped to the 1st and 99th percentiles.
 
         A column with two values is scaled by half their distance, however rare one of them is.
+
+        :param eps: The relative rounding error of the columns. One that changes by no more is left out.
         """
         heavy_tailed = has_outliers(x)
         center, scale = _moments(np.where(heavy_tailed, _clipped(x), x), weight)
         low, high = x.min(0), x.max(0)
         scale = np.where(((x == low) | (x == high)).all(0), high / 2 - low / 2, scale)
-        return cls(center, np.where(_varies(x) & (scale > 0), scale, np.inf), heavy_tailed)
+        return cls(center, np.where(_varies(x, eps) & (scale > 0), scale, np.inf), heavy_tailed)
 
     @classmethod
     def of_targets(cls, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> "Units":
@@ -59,9 +65,9 @@ def _clipped(values: np.ndarray) -> np.ndarray:
     return values.clip(np.quantile(values, 0.01, 0, method="higher"), np.quantile(values, 0.99, 0, method="lower"))
 
 
-def _varies(values: np.ndarray) -> np.ndarray:
+def _varies(values: np.ndarray, eps: Any = EPS) -> np.ndarray:
     """For each column, whether it changes by more than rounding."""
-    return values.max(0) / 2 - values.min(0) / 2 > 8 * np.finfo(float).eps * abs(values).max(0)
+    return ~is_constant(torch.from_numpy(np.stack([values.min(0), values.max(0)])), torch.as_tensor(eps))[0].numpy()
 
 
 def _moments(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,9 +14,12 @@ import torch
 from scipy.special import erfcx
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.torch_version import TorchVersion
 
 from .._utils.host import ModuleT, is_traced, real_module, untraced
 from .._utils.precision import is_autocast_on
+
+OLDEST_TORCH = "2.7"  # before it, a module cannot tell an export from torch.compile
 
 
 def is_export(x: Any) -> bool:
@@ -29,6 +32,10 @@ def is_export(x: Any) -> bool:
 @contextmanager
 def folding_constants(module: ModuleT) -> Iterator[ModuleT]:
     """Yields ``module`` with its real tensors, in a block that records only the operations on traced ones."""
+    if TorchVersion(torch.__version__) < OLDEST_TORCH:
+        raise RuntimeError(
+            f"Export needs torch {OLDEST_TORCH} or later, and this is {torch.__version__}. Upgrade torch."
+        )
     if is_autocast_on():
         raise RuntimeError("A frozen model cannot be exported under torch.autocast. Export it outside that block.")
     with real_module(module) as (real, placeholders), _Folding(placeholders):

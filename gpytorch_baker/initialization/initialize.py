@@ -6,19 +6,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from gpytorch.likelihoods import Likelihood
+from gpytorch.likelihoods import BernoulliLikelihood, Likelihood, SoftmaxLikelihood
+from gpytorch.models import IndependentModelList
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._utils.checks import dtype_of
+from .._utils.checks import check_tensor, dtype_of
 from .._utils.chunks import ChunkedGP, sample_arrays
 from .._utils.host import clear_caches, reset_variational_distribution
 from .._utils.precision import full_precision
 from .._utils.protocols import HasStart, StartsFromInputs, declares
+from .._utils.rounding import precision_of, warn_if_rounded
 from .._utils.rows import Inputs, as_inputs
 from .._utils.seeds import new_seed
 from ..draws import random_modules
+from ..likelihoods.observations import observation_model_type
 from .inputs import inducing_strategies, initialize_parts, restoring_modes
+from .learned import SavedState
 from .sampling import MAX_ROWS, sample_loader, sample_rows
 from .targets import initialize_from_targets, is_regression
 
@@ -29,6 +33,7 @@ def initialize_from_data(
     train_y: Tensor | None = None,
     *,
     likelihood: Likelihood | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Set a model's centres, scales, frequencies and inducing points from its training data. Call it before training.
 
@@ -48,9 +53,10 @@ def initialize_from_data(
     :param train_x: The inputs, or a tuple of them for a model that takes several; or a ``DataLoader`` of inputs, or
         of inputs and targets. One that goes through its data in order is read to the end, and only the sample is kept.
         A ``LowRankGP`` also takes the NumPy arrays that it streams.
-    :param train_y: The targets: ``n``, or ``n x T``. They count as class labels if they are integers, or all lie in
+    :param train_y: The targets: ``n``, or ``n x T``, which gives a model list a column for each member. They count as class labels if they are integers, or all lie in
         {-1, 0, 1}, unless the likelihood says otherwise.
-    :param likelihood: The likelihood, if the model does not hold it.
+    :param likelihood: The likelihood, if the model does not hold it. The targets are checked against it.
+    :param overwrite: Start a trained or loaded model anew without a warning.
 
     >>> from gpytorch_baker.kernels import BaKerKernel
     >>> kernel = BaKerKernel(1)
@@ -59,21 +65,24 @@ def initialize_from_data(
     1980.0
     """
     modules = random_modules(model)
+    if isinstance(model, IndependentModelList):
+        return _initialize_members(model, train_x, train_y, overwrite)
+    likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
     if isinstance(train_x, DataLoader):
         if train_y is not None:
             raise ValueError("train_y cannot be matched to a DataLoader's rows. Let the loader give (x, y) batches.")
         train_x, train_y = sample_loader(model, train_x)
     elif isinstance(train_x, np.ndarray) and isinstance(model, ChunkedGP):
         train_x, train_y = sample_arrays(train_x, train_y, MAX_ROWS, next(model.parameters()).device)
-    inputs, y = sample_rows(model, as_inputs(model, train_x, "train_x"), train_y)  # type: ignore[arg-type]
-    likelihood = likelihood or next((module for module in model.modules() if isinstance(module, Likelihood)), None)
+    inputs, y = sample_rows(model, as_inputs(model, train_x, "train_x"), train_y, likelihood)  # type: ignore[arg-type]
+    _check_data(inputs[0], y, likelihood)
     targets = y if y is not None and is_regression(y, likelihood) else None
-    if targets is not None and not targets.is_floating_point():
-        targets = targets.to(dtype_of(model) or torch.float64)
+    if targets is not None:
+        targets = targets.detach().to(dtype_of(model) or torch.float64)
     if targets is not None and hasattr(model, "outcome_transform"):  # a BoTorch model is a GP on what this gives
         targets, _ = copy.deepcopy(model.get_submodule("outcome_transform")).eval()(targets, X=inputs[0])
 
-    saved = copy.deepcopy(model.state_dict())
+    saved = SavedState(model)
     try:
         with torch.no_grad(), full_precision(), restoring_modes(model):
             if not model.training:
@@ -90,8 +99,31 @@ def initialize_from_data(
                 reset_variational_distribution(strategy)
             if y is not None and declares(model, HasStart):
                 model.complete_start(inputs[0], y if targets is None else targets, targets is not None, likelihood)
+        if not overwrite:
+            saved.warn_of_loss()
     except BaseException:
-        model.load_state_dict(saved)
+        saved.restore()
         raise
     finally:
         clear_caches(model)
+    saved.mark_started()
+
+
+def _initialize_members(model: IndependentModelList, x: Any, y: Tensor | None, overwrite: bool) -> None:
+    if y is not None and check_tensor("train_y", y).shape[1:] != (len(model.models),):
+        raise ValueError(
+            f"train_y must have a column for each of the {len(model.models)} members. If their rows differ, "
+            "initialize each member with its own."
+        )
+    for index, member in enumerate(model.models):
+        initialize_from_data(member, x, None if y is None else y[:, index], overwrite=overwrite)
+
+
+def _check_data(x: Tensor, y: Tensor | None, likelihood: Likelihood | None) -> None:
+    if x.dim() == 2 and x.is_floating_point():
+        warn_if_rounded(x.detach(), precision_of(x), "train_x")
+    if y is None:
+        return
+    if isinstance(likelihood, (BernoulliLikelihood, SoftmaxLikelihood)) and y.size(-1) > 1 and (y.sum(-1) == 1).all():
+        raise ValueError("train_y is one-hot, but the likelihood takes a class label for each row. Pass y.argmax(-1).")
+    observation_model_type(likelihood).checked_values(likelihood, y, "train_y")

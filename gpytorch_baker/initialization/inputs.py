@@ -9,6 +9,7 @@ import gpytorch
 import torch
 from gpytorch import kernels
 from gpytorch.models import ExactGP
+from gpytorch.variational import NNVariationalStrategy, UnwhitenedVariationalStrategy, VariationalStrategy
 from sklearn.cluster import kmeans_plusplus
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from .._utils.checks import check_columns
 from .._utils.host import VariationalStrategyBase
 from .._utils.parameters import location_and_spread, set_constrained
 from .._utils.protocols import HasStart, StartsFromInputs, declares
+from .._utils.rounding import is_constant, precision_of
 from .._utils.rows import run_kernels
 from .._utils.seeds import new_seed
 from ..linalg.periodogram import starting_lengthscale
@@ -32,8 +34,9 @@ DISTANCE_KERNELS = (
 
 
 def inducing_strategies(model: nn.Module) -> list[VariationalStrategyBase]:
-    own = (gpytorch.variational.VariationalStrategy, gpytorch.variational.UnwhitenedVariationalStrategy)
-    return [module for module in model.modules() if isinstance(module, own)]
+    """Those whose inducing points are free. An ``NNVariationalStrategy`` has one at each row, and starts itself."""
+    free = (VariationalStrategy, UnwhitenedVariationalStrategy)
+    return [each for each in model.modules() if isinstance(each, free) and not isinstance(each, NNVariationalStrategy)]
 
 
 def initialize_parts(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None) -> None:
@@ -64,7 +67,8 @@ def initialize_parts(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | N
         if isinstance(model, kernels.Kernel):
             model(*inputs).diagonal(dim1=-1, dim2=-2)
         else:
-            run_kernels(model.forward(*inputs) if isinstance(model, ExactGP) else model(*inputs))
+            has_own_rows = isinstance(getattr(model, "variational_strategy", None), NNVariationalStrategy)
+            run_kernels(model.forward(*inputs) if isinstance(model, ExactGP) or has_own_rows else model(*inputs))
 
 
 @contextmanager
@@ -94,8 +98,8 @@ def _initialize_own(module: Any, targets: list[Tensor | None], x: Tensor) -> Non
 def _initialize_lengthscale(kernel: kernels.Kernel, targets: list[Tensor | None], x: Tensor) -> None:
     spread = location_and_spread(x)[1]
     if kernel.ard_num_dims is None:
-        variance = x.double().var(-2, correction=0, keepdim=True).mean(-1, keepdim=True)
-        spread = variance.masked_fill(variance == 0, 1.0).sqrt()
+        variance = spread.double().square().masked_fill(is_constant(x, precision_of(x)), 0).mean(-1, keepdim=True)
+        spread = torch.where(variance > 0, variance.sqrt(), spread.amax(-1, keepdim=True))
     # A network's features move as it trains. Twice the lengthscale keeps them correlated with the inducing points.
     lengthscale = starting_lengthscale(x, targets[0], spread) if targets else starting_lengthscale(x, None, 2 * spread)
     set_constrained(kernel, "lengthscale", lengthscale)
@@ -126,8 +130,8 @@ def _spread_rows(x: Tensor, count: int) -> Tensor:
     rows = x.unique(dim=0)
     location, spread = location_and_spread(rows)
     if len(rows) < count:
-        copies = rows[torch.randint(len(rows), (count - len(rows),), device=x.device)]
-        return torch.cat([rows, copies + 0.1 * spread * torch.randn_like(copies)])
+        copies = rows[torch.randint(len(rows), (count - len(rows),), device="cpu")]
+        return torch.cat([rows, copies + 0.1 * spread * torch.randn(copies.shape, dtype=x.dtype, device="cpu").to(x)])
     standardized = ((rows - location) / spread).double().cpu().numpy()
     return rows[kmeans_plusplus(standardized, count, random_state=new_seed() % 2**32)[1]]
 

@@ -2,13 +2,13 @@
 
 import math
 
-import gpytorch
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, SequentialSampler
 
 from .._utils.checks import check_tensor
 from .._utils.rows import batch_inputs, row_dim
+from ..linalg.missing import allows_missing
 
 MAX_ROWS = 2048
 MIN_ROWS, MAX_ENTRIES = 256, 2**23  # fewer rows of large images, whose activations must fit in memory
@@ -40,7 +40,7 @@ def sample_loader(model: nn.Module, loader: DataLoader) -> tuple[Tensor, Tensor 
 
 
 def sample_rows(
-    model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None
+    model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None, likelihood: nn.Module | None
 ) -> tuple[tuple[Tensor, ...], Tensor | None]:
     """At most ``MAX_ROWS`` rows of the inputs, and of the targets as ``... x n x T``."""
     dim = row_dim(model, inputs[0])
@@ -48,7 +48,7 @@ def sample_rows(
     if num_rows == 0:
         raise ValueError("train_x has no rows. Pass the training inputs.")
     if y is not None:
-        if gpytorch.settings.observation_nan_policy.value() != "ignore" and isinstance(y, Tensor):
+        if allows_missing(likelihood) and isinstance(y, Tensor):
             y = torch.where(y.isnan(), y.nanmean(), y) if y.is_floating_point() else y
         shape = check_tensor("train_y", y).shape
         if num_rows not in shape[-2:]:
@@ -58,7 +58,7 @@ def sample_rows(
         y = y if (len(shape) == dim + 2 and shape[-2] == num_rows) or shape[-1] != num_rows else y.unsqueeze(-1)
     size = _sample_size(inputs[0], dim)
     if num_rows > size:
-        rows = torch.randperm(num_rows, device=inputs[0].device)[:size]
+        rows = torch.randperm(num_rows, device="cpu")[:size].to(inputs[0].device)
         inputs = tuple(part.index_select(dim, rows) for part in inputs)
         y = None if y is None else y.index_select(-2, rows)
     return inputs, y

@@ -8,11 +8,12 @@ from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor, nn
 
-from .._utils.checks import check_columns, check_count, warn_if_unscaled
+from .._utils.checks import can_read, check_columns, check_count, warn_if_unscaled
 from .._utils.host import own_batch_shape
 from .._utils.parameters import fit_to, location_and_spread, set_constrained
 from .._utils.precision import checked_input
 from ..bridge import Bridge, KLTerms, bridges
+from ..linalg.missing import MissingTargetsStrategy
 from ..linalg.periodogram import starting_lengthscale
 from ..nn.field import BaKerField
 
@@ -61,7 +62,9 @@ class BridgedKernel(Kernel):
         )
         self.num_dims = num_dims
         self.register_buffer("center", torch.zeros(*self.batch_shape, 1, num_dims))
-        self.register_buffer("initialized", torch.zeros(self.batch_shape, dtype=torch.bool))
+        self.register_buffer(
+            "initialized", torch.zeros(self.batch_shape)
+        )  # no bool, which AveragedModel cannot average
         self._scale_is_checked = False
 
     @property
@@ -116,7 +119,7 @@ class BridgedKernel(Kernel):
         """The columns of ``x`` that the kernel reads."""
         if self.active_dims is None:
             return x.unsqueeze(-1) if x.dim() == 1 else x
-        if not x.is_meta and x.size(-1) <= self.active_dims.max():
+        if can_read(self.active_dims, self.training) and x.size(-1) <= self.active_dims.max():
             raise ValueError(
                 f"active_dims names column {int(self.active_dims.max())}, but the input has {x.size(-1)} columns. "
                 "Pass all of the model's columns."
@@ -136,6 +139,10 @@ class BridgedKernel(Kernel):
             first = self._active(x1)
             return self.forward(first, first if x2 is None else self._active(x2), diag=True, **params)
         return super().__call__(x1, x2, **params)
+
+    def prediction_strategy(self, train_inputs: list[Tensor], prior: Any, train_labels: Tensor, *args: Any) -> Any:
+        strategy = MissingTargetsStrategy if train_labels.isnan().any() else super().prediction_strategy
+        return strategy(train_inputs, prior, train_labels, *args)
 
     def __getitem__(self, index: Any) -> "BridgedKernel":
         return self._select(self._members()[index]) if self.batch_shape else self

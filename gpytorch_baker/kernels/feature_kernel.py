@@ -8,6 +8,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
+from .._utils.checks import can_read
 from .._utils.host import for_any_gpytorch, is_same_view
 from .._utils.precision import full_precision
 from ..bridge import bridges
@@ -64,7 +65,7 @@ def is_same_input(x1: Tensor, x2: Tensor) -> bool:
         return True
     if x1.requires_grad or x2.requires_grad:
         return is_same_view(x1, x2)
-    return x1.dtype == x2.dtype and not x1.is_meta and torch.equal(x1, x2)
+    return x1.dtype == x2.dtype and can_read(x1) and torch.equal(x1, x2)
 
 
 class FeaturePredictionStrategy(DefaultPredictionStrategy):

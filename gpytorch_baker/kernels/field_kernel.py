@@ -1,11 +1,13 @@
 from typing import Any
 
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad, RBFKernelGradGrad
 from torch import Tensor
 
 from .._utils.parameters import location_and_spread, set_constrained
 from ..nn.field import FIRST_LENGTHSCALE, BaKerField, Field, check_field
 from .bridged_kernel import BridgedKernel, take_kernel_keywords
+
+DERIVATIVE_KERNELS = (Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad, RBFKernelGradGrad)
 
 
 class FieldKernel(BridgedKernel):
@@ -21,6 +23,11 @@ class FieldKernel(BridgedKernel):
     ) -> None:
         if not isinstance(base_kernel, Kernel):
             raise TypeError(f"base_kernel must be a GPyTorch kernel, but got {type(base_kernel).__name__}.")
+        if any(isinstance(part, DERIVATIVE_KERNELS) for part in base_kernel.modules()):
+            raise TypeError(
+                f"A {type(self).__name__} does not apply the chain rule, so around a kernel of derivatives it would "
+                "give wrong covariances. Use that kernel by itself."
+            )
         if field is None:
             super().__init__(num_dims, **take_kernel_keywords(options))
             field = BaKerField(num_dims, num_outputs, batch_shape=self.batch_shape, scales_inputs=False, **options)

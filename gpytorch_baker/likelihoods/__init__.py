@@ -1,6 +1,6 @@
 """Likelihoods, and the observation models through which this package reads any likelihood."""
 
-from . import classes, gaussian
+from . import classes, gaussian, lists
 from .heteroskedastic import HeteroskedasticLikelihood
 from .observations import ObservationModel, observation_model, register_observation_model
 from .softmax import SoftmaxLikelihood
@@ -11,6 +11,7 @@ __all__ = [
     "SoftmaxLikelihood",
     "classes",
     "gaussian",
+    "lists",
     "observation_model",
     "register_observation_model",
 ]

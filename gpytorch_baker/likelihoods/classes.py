@@ -15,7 +15,7 @@ from .._utils.precision import full_precision
 from .._utils.protocols import inherits
 from ..linalg.moments import Moments
 from .observations import ObservationModel, check_targets, register_observation_model
-from .softmax import softmax_logits
+from .softmax import check_labels, softmax_logits
 
 NUM_SOFTMAX_SAMPLES, NUM_TRAINING_SAMPLES = 512, 16
 
@@ -44,7 +44,14 @@ class Classes(ObservationModel):
 
     def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
         log_probs = self.log_probs_at(f)
-        return label_log_probs(log_probs, check_targets("target", y, log_probs.shape[:-1], 1), "target")
+        return self._picked(log_probs, check_targets("target", y, log_probs.shape[:-1], 1), "target")
+
+    def _picked(self, log_probs: Tensor, y: Tensor, name: str) -> Tensor:
+        return label_log_probs(log_probs, self.checked_values(self.likelihood, y, name), name)
+
+    @classmethod
+    def checked_values(cls, likelihood: Any, y: Tensor, name: str) -> Tensor:
+        return y
 
     def log_probs(self) -> Tensor:
         if self._log_probs is None:
@@ -53,7 +60,7 @@ class Classes(ObservationModel):
 
     def log_prob(self, y: Tensor) -> Tensor:
         log_probs = self.log_probs()
-        return label_log_probs(log_probs, check_targets("y", y, log_probs.shape[1:-1], 1), "y")
+        return self._picked(log_probs, check_targets("y", y, log_probs.shape[1:-1], 1), "y")
 
     def _scalar_latent(self) -> tuple[Tensor, Tensor]:
         raise ValueError("Class labels have no mean, variance or quantiles. Use probs, or observed=False.")
@@ -66,6 +73,11 @@ class Probit(Classes):
     @classmethod
     def serves(cls, likelihood: Any) -> bool:
         return inherits(likelihood, likelihoods.BernoulliLikelihood, "forward")
+
+    @classmethod
+    def checked_values(cls, likelihood: Any, y: Tensor, name: str) -> Tensor:
+        """0 and 1, or -1 and 1 as GPyTorch allows in training."""
+        return check_labels(torch.where((y.double().abs() == 1).all(), y > 0, y), 2, name)
 
     def log_probs_at(self, f: Tensor) -> Tensor:
         return torch.special.log_ndtr(torch.cat([-f, f], -1))
@@ -113,6 +125,10 @@ class Softmax(Classes):
     def check(self) -> None:
         self._logits(self.latent.mean[:0])
 
+    @classmethod
+    def checked_values(cls, likelihood: Any, y: Tensor, name: str) -> Tensor:
+        return check_labels(y, likelihood.num_classes, name)
+
     def _logits(self, f: Tensor) -> Tensor:
         return softmax_logits(self.likelihood, f)
 
@@ -153,6 +169,10 @@ class Softmax(Classes):
 class Dirichlet(Softmax):
     """A batch of GPs, one for each class, whose latent values are the logits (Milios et al., 2018)."""
 
+    @classmethod
+    def checked_values(cls, likelihood: Any, y: Tensor, name: str) -> Tensor:
+        return y  # in training they are its transformed targets
+
     def _logits(self, f: Tensor) -> Tensor:
         return f
 
@@ -165,10 +185,7 @@ class Dirichlet(Softmax):
 
 def label_log_probs(log_probs: Tensor, y: Tensor, name: str) -> Tensor:
     """The entries of ``log_probs`` (``... x n x C``) that the labels ``y`` pick. ``name`` is for the error."""
-    y = y.to(log_probs.device)
-    labels, num_classes = y.long(), log_probs.size(-1)
-    if ((y != labels) | (labels < 0) | (labels >= num_classes)).any():
-        raise ValueError(f"{name} must hold class labels from 0 to {num_classes - 1}. Recode them.")
+    labels = check_labels(y, log_probs.size(-1), name).to(log_probs.device, torch.long)
     return log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
 
 

@@ -48,6 +48,10 @@ class Gaussian(ObservationModel):
         )
         return not (has_stock_noise and any(inherits(likelihood, base, *methods) for base in STOCK))
 
+    @classmethod
+    def checked_values(cls, likelihood: Any, y: Tensor, name: str) -> Tensor:
+        return y
+
     @property
     def takes_options(self) -> bool:
         is_fixed = isinstance(self.likelihood, likelihoods.FixedNoiseGaussianLikelihood)

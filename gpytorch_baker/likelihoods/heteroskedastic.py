@@ -11,13 +11,13 @@ from gpytorch.priors import Prior
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._utils.checks import check_tensor
+from .._utils.checks import can_read, check_tensor
 from .._utils.host import is_traced, replicate
 from .._utils.protocols import inherits
 from ..bridge.kl_term import add_likelihood_to_objectives, start_evaluation
 from ..nn.field import BaKerField, Field, check_field
 from .gaussian import Gaussian
-from .observations import register_observation_model
+from .observations import check_targets, register_observation_model
 
 CHUNK_ROWS = 8192
 
@@ -61,7 +61,7 @@ class HeteroskedasticLikelihood(GaussianLikelihood):
         field = BaKerField(num_dims, 1, **options) if field is None else check_field(field, num_dims, 1, options)
         super().__init__(noise_prior=noise_prior, noise_constraint=noise_constraint, batch_shape=field.batch_shape)
         self.field: Any = field
-        self.register_buffer("known_noise", None if noise is None else _checked_variances(noise))
+        self.register_buffer("known_noise", None if noise is None else _checked_variances(noise).detach())
         add_likelihood_to_objectives(self)
 
     def noise_at(self, x: Tensor) -> Tensor:
@@ -90,6 +90,12 @@ class HeteroskedasticLikelihood(GaussianLikelihood):
             )
         variance = variance if known is None else variance + known
         return DiagLinearOperator(variance.expand(torch.broadcast_shapes(variance.shape, base_shape)))
+
+    def expected_log_prob(self, target: Tensor, input: Any, *params: Any, **kwargs: Any) -> Tensor:
+        return super().expected_log_prob(_checked_targets(target, input), input, *params, **kwargs)
+
+    def log_marginal(self, observations: Tensor, function_dist: Any, *params: Any, **kwargs: Any) -> Tensor:
+        return super().log_marginal(_checked_targets(observations, function_dist), function_dist, *params, **kwargs)
 
     def get_fantasy_likelihood(self, noise: Tensor | None = None, **_: Any) -> "HeteroskedasticLikelihood":
         if (self.known_noise is None) != (noise is None):
@@ -139,7 +145,12 @@ def _first_input(inputs: Sequence[Any] | Tensor | None) -> Tensor:
     return inputs
 
 
+def _checked_targets(y: Tensor, latent: Any) -> Tensor:
+    """Refuse a column, which would broadcast against the rows."""
+    return y if y.shape[-1:] == latent.mean.shape[-1:] else check_targets("target", y, latent.mean.shape, 1)
+
+
 def _checked_variances(noise: Tensor) -> Tensor:
-    if not check_tensor("noise", noise).is_meta and (noise < 0).any():
+    if can_read(check_tensor("noise", noise, in_step=True), in_step=True) and (noise < 0).any():
         raise ValueError("noise is a variance, so it cannot be negative. Square a standard deviation.")
     return noise

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, distributions, nn
 
+from .._utils.checks import can_read, dtype_of
 from .._utils.host import OneDimensionalLikelihood
 from ..linalg.moments import Moments
 from .cdf import cdf
@@ -63,6 +64,17 @@ class ObservationModel:
         """Whether ``likelihood`` may depend on the model's inputs."""
         return True
 
+    @classmethod
+    def checked_values(cls, likelihood: Any, y: Tensor, name: str) -> Tensor:
+        """The targets ``y``, if ``likelihood`` can give them, in the coding that this class uses.
+
+        Only GPyTorch's own likelihoods are asked, since another's ``forward`` may need the model's inputs.
+        """
+        if isinstance(likelihood, OneDimensionalLikelihood) and type(likelihood).__module__.startswith("gpytorch."):
+            with torch.no_grad():
+                check_support(likelihood.forward(y.new_zeros(1, dtype=dtype_of(likelihood) or torch.float32)), y, name)
+        return y
+
     @property
     def takes_options(self) -> bool:
         """Whether keyword arguments for the likelihood would have any effect."""
@@ -88,7 +100,7 @@ class ObservationModel:
         r""":math:`\log p(y \mid f)` of each row: ``... x n``."""
         given = self.conditional(f)
         check_targets("target", y, given.batch_shape + given.event_shape, 1 + len(given.event_shape))
-        return given.log_prob(y.to(f.dtype))
+        return given.log_prob(check_support(given, y.to(f.dtype), "target"))
 
     def expected_log_prob(self, y: Tensor) -> Tensor:
         r""":math:`E \log p(y \mid f)` of each row, for an ELBO."""
@@ -204,6 +216,20 @@ def check_targets(name: str, y: Tensor, shape: torch.Size, min_dims: int) -> Ten
         raise ValueError(
             f"{name} must have shape {tuple(shape[-min_dims:])}, one for each row, but got {tuple(y.shape)}. Give one "
             "output, or class labels, as a vector."
+        )
+    return y
+
+
+def check_support(given: Any, y: Tensor, name: str) -> Tensor:
+    """Require values that the distribution can give. torch's own check is off in many programs."""
+    support = getattr(type(given), "support", None)
+    is_fixed = isinstance(support, distributions.constraints.Constraint) and not distributions.constraints.is_dependent(
+        support
+    )
+    if is_fixed and can_read(y, in_step=True) and not given.support.check(y).all():
+        raise ValueError(
+            f"{name} has values outside the support of a {type(given).__name__} distribution, {support}. Recode them, "
+            "or use another likelihood."
         )
     return y
 

@@ -6,6 +6,7 @@ import gpytorch
 from torch import Tensor
 from torch.distributions import Categorical
 
+from .._utils.checks import can_read
 from .._utils.precision import full_precision
 
 
@@ -25,12 +26,28 @@ class SoftmaxLikelihood(gpytorch.likelihoods.SoftmaxLikelihood):
         return Categorical(logits=softmax_logits(self, function_samples))
 
     def expected_log_prob(self, observations: Tensor, function_dist: Any, *args: Any, **kwargs: Any) -> Tensor:
-        getattr(function_dist, "safe_readers", []).append(self)  # tells DKLBN that it need not warn
+        self._check(observations, function_dist)
         return super().expected_log_prob(observations, function_dist, *args, **kwargs)
 
     def log_marginal(self, observations: Tensor, function_dist: Any, *args: Any, **kwargs: Any) -> Tensor:
-        getattr(function_dist, "safe_readers", []).append(self)
+        self._check(observations, function_dist)
         return super().log_marginal(observations, function_dist, *args, **kwargs)
+
+    def _check(self, labels: Tensor, latent: Any) -> None:
+        getattr(latent, "safe_readers", []).append(self)  # tells DKLBN that it need not warn
+        rows = latent.mean.shape[:-1] if len(latent.event_shape) > 1 else latent.event_shape
+        if labels.shape[-1:] != rows[-1:] or labels.dim() > max(len(rows), latent.mean.dim() - 1):
+            raise ValueError(
+                f"target must have shape {tuple(rows[-1:])}, one for each row, but got {tuple(labels.shape)}. Give "
+                "class labels as a vector; for one-hot rows, that is y.argmax(-1)."
+            )
+        check_labels(labels, self.num_classes, "target")
+
+
+def check_labels(y: Tensor, num_classes: int, name: str) -> Tensor:
+    if can_read(y, in_step=True) and ((y != y.long()) | (y < 0) | (y >= num_classes)).any():
+        raise ValueError(f"{name} must hold class labels from 0 to {num_classes - 1}. Recode them.")
+    return y
 
 
 def softmax_logits(likelihood: gpytorch.likelihoods.SoftmaxLikelihood, f: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The moments of a Gaussian at each of its points."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from linear_operator import LinearOperator
@@ -18,6 +19,12 @@ class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
     covariance: Tensor | None = None
+
+
+def combine(pieces: Sequence[Moments], join: Any = torch.cat) -> Moments:
+    """Apply ``join(tensors, the dimension of the rows)`` to each field."""
+    means, variances, covariances = zip(*pieces, strict=True)
+    return Moments(join(means, -2), join(variances, -2), None if covariances[0] is None else join(covariances, -3))
 
 
 def diagonal_blocks(matrix: Tensor, size: int) -> Tensor:

@@ -153,7 +153,7 @@ class WoodburyOperator(LowRankRootAddedDiagLinearOperator):
         features = low_rank.root.to_dense()
         is_likelihood = logdet and reduce_inv_quad and features.size(-1) < self.size(-1)
         if is_likelihood and inv_quad_rhs is not None and inv_quad_rhs.shape == (*self.shape[:-1], 1):
-            return _LikelihoodTerms.apply(features, inv_quad_rhs.squeeze(-1), noise.diagonal())
+            return _LikelihoodTerms.apply(features, *(v.to(features) for v in (inv_quad_rhs[..., 0], noise.diagonal())))
         return self.plain_inv_quad_logdet(inv_quad_rhs, logdet, reduce_inv_quad)
 
     def plain_inv_quad_logdet(

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import torch
-from gpytorch import settings
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator, SumLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
+from .._utils.checks import can_read
 from .normal_equations import Solution, solve, sums_of
 
 
@@ -38,8 +38,7 @@ def condition(features: Tensor, residual: Tensor, noise: LinearOperator, prior: 
     r"""The weights given ``residual`` :math:`= \Phi w + \epsilon`, where :math:`\epsilon` has covariance ``noise``.
 
     :param features: ``... x n x F``
-    :param residual: ``... x n``: the targets minus the prior mean. NaN marks a missing one, if GPyTorch's
-        ``observation_nan_policy`` allows it.
+    :param residual: ``... x n``: the targets minus the prior mean. NaN marks a missing one.
     :param prior: Standard Normal by default.
 
     >>> weights = condition(torch.ones(3, 1), torch.ones(3), DiagLinearOperator(torch.ones(3)))
@@ -56,7 +55,7 @@ def condition(features: Tensor, residual: Tensor, noise: LinearOperator, prior: 
         psi, target = (torch.linalg.solve_triangular(factor, side, upper=False) for side in (psi, target))
         variances = target.new_ones(target.size(-2))
     target = target.squeeze(-1)
-    if settings.observation_nan_policy.value() != "ignore":
+    if can_read(target) and target.isnan().any():
         variances, target = variances.where(~target.isnan(), torch.inf), target.nan_to_num()
     mean, root = Weights.of(solve(lambda dtype: sums_of(psi, target, variances, dtype), torch.float64))
     return Weights(mean, root) if prior is None else Weights(prior.mean + prior.root @ mean, prior.root @ root)

@@ -17,6 +17,7 @@ from ..bridge import Bridge
 from ..draws import DrawSet, RandomModule
 from ..draws.sets import using_each
 from ..likelihoods import HeteroskedasticLikelihood
+from ..likelihoods.observations import observation_model_type
 
 
 class MonteCarloObjective(nn.Module):
@@ -73,6 +74,8 @@ class MonteCarloObjective(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor, **kwargs: Any) -> Tensor:
         """The mean of ``objective(model(x), y, **kwargs)`` over the draws."""
+        likelihood = getattr(self.objective, "likelihood", None)
+        observation_model_type(likelihood).checked_values(likelihood, y, "y")
         draws, gradients = DrawSet(self.objective, self.num_draws), GradientSum()
         if self.parallel:
             values = self._in_parallel(draws, x, y, kwargs)

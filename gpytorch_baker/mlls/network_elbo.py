@@ -89,7 +89,8 @@ class NetworkELBO(gpytorch.Module):
         :param target: ``B`` for one output or for class labels, else ``B x num_outputs``; leading dimensions optional.
         :param kwargs: For the likelihood, such as the ``noise`` of a ``FixedNoiseGaussianLikelihood``.
         """
-        output, target = check_tensor("The network's output", output), check_tensor("target", target)
+        check_tensor("The network's output", output, in_step=True)
+        check_tensor("target", target, in_step=True)
         if output.dim() == 0 or output.numel() == 0:
             raise ValueError(f"The network's output needs a row for each point, but has shape {tuple(output.shape)}.")
         f = output.to(torch.promote_types(output.dtype, torch.float32))
@@ -114,7 +115,7 @@ class NetworkELBO(gpytorch.Module):
         if options and not model.takes_options:
             raise TypeError(f"A {type(self.likelihood).__name__} takes no {', '.join(options)}. Leave it out.")
         if y.is_floating_point() and not isinstance(model, Classes):
-            check_tensor("target", y, f.dtype)
+            check_tensor("target", y, f.dtype, in_step=True)
         return model.log_likelihood(f, y)
 
 

@@ -7,21 +7,27 @@ from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution, VariationalStrategy
+from linear_operator import to_dense
 from torch import Tensor, nn
 
 from .._utils.checks import check_count, check_option
-from .._utils.host import reset_variational_distribution
+from .._utils.host import replicate, reset_variational_distribution
 from .._utils.parameters import location_and_spread
 from .._utils.precision import full_precision
 from .._utils.protocols import inherits
 from .._utils.rows import run_kernels, takes_indices
+from ..draws import random_modules
 from ..initialization.inputs import spread_points
+from ..kernels.local import local_amplitude
+from ..linalg.kernel_matrices import call_kernel
 from ..nn import BatchNormExtractor
 from ..posteriors import InducingPosterior, ModelPosterior, Posterior
 from ..posteriors.variational import latent_strategy, prediction_rule
 from . import start
 from .precision import in_full_precision
 from .strategies import HeadStrategy, MultitaskHeadStrategy
+
+MIN_CORRELATION = 0.01
 
 
 def check_extractor(extractor: Any) -> None:
@@ -139,6 +145,20 @@ class DKLBN(ApproximateGP):
         else:
             features, points = self.extractor(x), strategy.inducing_points
         reset_variational_distribution(strategy, start.fitted_distribution(strategy, points, features, targets, noise))
+
+    @torch.no_grad()
+    def has_collapsed(self, output: Tensor | tuple[Tensor, Tensor]) -> bool:
+        """Whether the features in this output of the extractor are uncorrelated with every inducing point.
+
+        The GP then gives its prior everywhere, and the network gets no gradient that could bring them back.
+        """
+        features, points = output if isinstance(output, tuple) else (output, self.base_strategy.inducing_points)
+        kernel, features = replicate(self.covar_module).eval(), features.flatten(0, -2)
+        for module in random_modules(kernel):
+            module.hold()
+        scales = local_amplitude(kernel, features).unsqueeze(-1) * local_amplitude(kernel, points).unsqueeze(-2)
+        correlations = to_dense(call_kernel(kernel, features, points)).abs() / scales
+        return bool(correlations.amax(-1).mean() < MIN_CORRELATION)
 
     def build_posterior(self) -> Posterior:
         """The posterior under the current draw. A subclass with a ``__call__`` of its own is called as it is."""

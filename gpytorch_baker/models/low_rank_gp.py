@@ -14,6 +14,7 @@ from torch import Tensor
 from .._utils.checks import check_count, check_tensor
 from .._utils.chunks import Chunk, ChunkedGP, Stream, array_chunks, check_shapes
 from .._utils.host import replicate
+from .._utils.parameters import state_fingerprint
 from .._utils.ranks import add_across_ranks, check_process_group
 from ..draws.sets import synchronize
 from ..likelihoods.gaussian import Gaussian, noise_covariance
@@ -47,6 +48,8 @@ class LowRankGP(ChunkedGP):
     >>> predict(model, x[:3], num_draws=2).mean.shape
     torch.Size([3])
     """
+
+    _fingerprint: int | None = None
 
     def __init__(
         self,
@@ -131,9 +134,9 @@ class LowRankGP(ChunkedGP):
         return Sums(*add_across_ranks(sums)) if self.distributed else sums
 
     def weights(self) -> Weights:
-        """The posterior of the feature weights under the current draw. It is kept until the caches are cleared."""
-        if self._weights is None or self.training:
-            self._weights = Weights.of(self.solve())
+        """The posterior of the feature weights under the current draw. It is kept while the model is unchanged."""
+        if self._weights is None or self.training or self._fingerprint != state_fingerprint(self):
+            self._weights, self._fingerprint = Weights.of(self.solve()), state_fingerprint(self)
         return self._weights
 
     def build_posterior(self) -> Posterior:
@@ -169,7 +172,7 @@ class LowRankGP(ChunkedGP):
         (new,) = array_chunks(inputs, targets, noise, len(targets))
         model = replicate(self).eval()
         with torch.no_grad():
-            prior = model.weights() if self._weights is None or self.training else self._weights
+            prior = model.weights() if self._weights is None or self.training else self.weights()
             features, residual, variances = model.terms(new)
             model._weights = condition(features, residual, DiagLinearOperator(variances), prior)
         old: list[Any] = [] if self.train_inputs is None else [(self.train_inputs[0], self.train_targets)]
@@ -177,6 +180,7 @@ class LowRankGP(ChunkedGP):
         model.train_inputs = (x,)
         if noise is not None:
             model.likelihood = model.likelihood.get_fantasy_likelihood(noise=noise)
+        model._fingerprint = state_fingerprint(model)
         return model
 
     def __call__(self, x: Tensor) -> MultivariateNormal:

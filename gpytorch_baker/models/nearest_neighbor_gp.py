@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._utils.checks import check_count, check_tensor, dtype_of
 from .._utils.host import GaussianLikelihoodBase
+from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
 from .._utils.rows import as_inputs
 from ..likelihoods import observation_model
@@ -189,8 +190,8 @@ class NearestNeighborGP(ExactGP):
         if self.training or settings.prior_mode.on():
             output = self.forward(x)
         else:
-            if "posterior" not in self._cache:
-                self._cache["posterior"] = self.build_posterior()
+            if self._cache.get("fingerprint") != (fingerprint := state_fingerprint(self)):
+                self._cache.update(posterior=self.build_posterior(), fingerprint=fingerprint)
             mean, variance = (m.mT if self.is_multitask else m[..., 0] for m in self._cache["posterior"](x)[:2])
             output = MultivariateNormal(mean, DiagLinearOperator(variance))
         return MultitaskMultivariateNormal.from_batch_mvn(output) if self.is_multitask else output

@@ -1,6 +1,6 @@
+import functools
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,17 +8,20 @@ from torch import Tensor, nn
 
 from .._utils.backward import reenter_in_backward
 from .._utils.checks import check_count, dtype_of
-from .._utils.host import BatchNorm, has_forward_hooks, is_traced, replicate, with_tensors
-from .._utils.parameters import fingerprint
+from .._utils.host import BatchNorm, has_forward_hooks, is_traced, is_transformed, replicate, with_tensors
+from .._utils.parameters import bit_sum, fingerprint
 from .._utils.precision import backbone_precision, checked_input
 from .._utils.protocols import inherits
 from .._utils.rows import takes_indices
 from ..draws import RandomModule, random_modules
 from . import architectures
-from .inducing import LeadingRowStatistics
+from .inducing import leading_row_statistics
 from .spectral import SpectralBound
 from .stacked import StackedNetwork, can_stack
+from .staleness import InputScale, sources
 from .standardize import Standardize
+
+COLLECTED = 2  # the value of `_collected` names the kind of fingerprint
 
 
 class BatchNormExtractor(RandomModule):
@@ -44,6 +47,8 @@ class BatchNormExtractor(RandomModule):
     """
 
     _counters = ("_index", "_collected", "_fingerprint", "_input_ndim")
+    _upstream: tuple[tuple[nn.Module, ...], int] | None = None  # with their fingerprint
+    _trained_on: InputScale | None = None
     means: Tensor
     variances: Tensor
     drawn: Tensor
@@ -76,12 +81,12 @@ class BatchNormExtractor(RandomModule):
         num_channels = sum(layer.num_features for layer in layers.values())
         self.register_buffer("means", like.new_zeros(self.num_draws, num_channels))
         self.register_buffer("variances", like.new_ones(self.num_draws, num_channels))
-        self.register_buffer("drawn", like.new_ones(len(layers), dtype=torch.bool))
+        self.register_buffer("drawn", like.new_ones(len(layers)))
         self.spectral = None if spectral_bound is None else SpectralBound(network, spectral_bound, input_shape)
         self.stacked: StackedNetwork | None = None
         self._frozen: set[str] = set()
         self._index = self._fingerprint = 0
-        self._collected = False
+        self._collected = 0
         self._input_ndim = -1 if self.input_shape is None else len(self.input_shape)
         self.note_frozen_layers()
         if not network.training:
@@ -170,6 +175,7 @@ class BatchNormExtractor(RandomModule):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.note_frozen_layers()
+        self._upstream = self._trained_on = None  # no state holds these
         own = self._frozen  # loading freezes the layers that were frozen then, and unfreezes none
         super()._load_from_state_dict(*args, **kwargs)
         self._frozen = {name for name, drawn in zip(self.norm_layers(), self.drawn.tolist(), strict=True) if not drawn}
@@ -178,24 +184,31 @@ class BatchNormExtractor(RandomModule):
     def _options(self) -> str:
         return "" if self.spectral is None else f"spectral_bound={self.spectral.bound}"
 
-    def store_statistics(self, means: Tensor, variances: Tensor) -> None:
-        """Keep ``num_draws x channels`` statistics, as those of the current weights."""
+    def store_statistics(self, means: Tensor, variances: Tensor, upstream: Sequence[nn.Module] = ()) -> None:
+        """Keep ``num_draws x channels`` statistics, as those of the current weights.
+
+        :param upstream: The modules that the inputs have gone through on their way here.
+        """
         with torch.inference_mode(False):  # or no state could be loaded into them afterwards
             self.means, self.variances = means.to(self.means, copy=True), variances.to(self.variances, copy=True)
-        self._index, self._collected, self._fingerprint = 0, True, self._weights_fingerprint()
+        self._index, self._collected, self.is_trained = 0, COLLECTED, True
+        self._fingerprint, self._upstream = _fingerprint([self]), (tuple(upstream), _fingerprint(upstream))
 
-    def _weights_fingerprint(self) -> int:
-        """A checksum of all that the statistics depend on, the running statistics of frozen layers included."""
-        fixed = [layer for layer in self.modules() if isinstance(layer, (Standardize, SpectralBound))]
-        fixed += [self.network.get_submodule(name) for name in self._frozen]  # type: ignore[misc]
-        return fingerprint([*self.network.parameters(), *(buffer for layer in fixed for buffer in layer.buffers())])
+    def _is_stale(self) -> bool:
+        if self._collected != COLLECTED:  # release 0.2 summed fewer tensors
+            fixed = [layer for layer in self.modules() if isinstance(layer, (Standardize, SpectralBound))]
+            fixed += [self.network.get_submodule(name) for name in self._frozen]  # type: ignore[misc]
+            buffers = [buffer for layer in fixed for buffer in layer.buffers()]
+            return self._fingerprint != bit_sum([*self.network.parameters(), *buffers])
+        has_moved = self._upstream is not None and self._upstream[1] != _fingerprint(self._upstream[0])
+        return has_moved or self._fingerprint != _fingerprint([self])
 
     def _check_statistics(self) -> None:
         fix = "Call gpytorch_baker.nn.collect_statistics(model, train_x) after training and before predicting."
         if not self._collected:
             raise RuntimeError(f"The batch-norm statistics are missing. {fix}")
-        if self._fingerprint != self._weights_fingerprint():
-            raise RuntimeError(f"The batch-norm statistics are stale: weights or frozen layers have changed. {fix}")
+        if self._is_stale():
+            raise RuntimeError(f"The batch-norm statistics are stale: weights or buffers have changed. {fix}")
 
     def leading_shape(self, x: Tensor) -> torch.Size:
         """The dimensions of ``x`` that count inputs."""
@@ -281,12 +294,22 @@ class BatchNormExtractor(RandomModule):
         layers = self.norm_layers()
         if num_data < len(rows) and any(isinstance(layer, nn.SyncBatchNorm) for layer in layers.values()):
             raise ValueError('SyncBatchNorm cannot leave inducing points out. Use inducing_space="feature".')
-        if torch.is_grad_enabled():  # layers that train in eval mode are frozen, however they got there
+        if (
+            torch.is_grad_enabled() and not is_transformed()
+        ):  # layers that train in eval mode are frozen, however they got there
             self._set_frozen({name for name, layer in layers.items() if not layer.training})
             if self.spectral is not None:
                 self.spectral.update(self.network)
-        with LeadingRowStatistics(num_data, len(rows)) if num_data < len(rows) else nullcontext():
+            if rows.is_floating_point():
+                self._trained_on = InputScale.of(rows[:num_data]).after(self._trained_on)
+        if num_data == len(rows):
             return self._run(self.network, rows, {})
+        leaving_out = functools.partial(leading_row_statistics, layers.values(), num_data, len(rows))
+        with leaving_out():
+            output = self._run(self.network, rows, {})
+        if isinstance(output, Tensor):
+            reenter_in_backward(output, leaving_out)
+        return output
 
     def _on_current_draw(self, rows: Tensor) -> Any:
         if not self._held:
@@ -314,3 +337,10 @@ class BatchNormExtractor(RandomModule):
         sizes = [layer.num_features for layer in layers.values()]
         pairs = zip(self.means.split(sizes, -1), self.variances.split(sizes, -1), strict=True)
         return dict(zip(layers, pairs, strict=True))
+
+
+def _fingerprint(modules: Sequence[nn.Module]) -> int:
+    """A checksum of all in ``modules`` that statistics depend on, the running statistics of frozen layers included."""
+    extractors = [part for module in modules for part in module.modules() if isinstance(part, BatchNormExtractor)]
+    drawn = (layer for each in extractors for name, layer in each.norm_layers().items() if name not in each._frozen)
+    return fingerprint(sources(modules, drawn))

@@ -27,9 +27,9 @@ class BaKerField(gpytorch.Module):
     .. math:: g(x) = \Phi\big((x - c) / \ell\big) A, \qquad A = G \odot W
 
     :math:`\Phi` is the mapping of :class:`~gpytorch_baker.kernels.BaKerKernel`, with random frequencies. The weights
-    :math:`W` have a standard Normal prior and a Normal posterior. Each has a gain in :math:`G`, learned from zero, as in
-    automatic relevance determination: a feature is used only if it gains more likelihood than it costs in KL, and an
-    unused one costs nothing. Both KL terms add themselves to GPyTorch's objectives.
+    :math:`W` have a standard Normal prior and a Normal posterior. Each has a gain in :math:`G`, learned from zero,
+    as in automatic relevance determination: a feature is used only if it gains more likelihood than it costs in KL,
+    and an unused one costs nothing. Both KL terms add themselves to GPyTorch's objectives.
 
     It maps ``... x n x num_dims`` to ``... x n x num_outputs``. ``initialize_from_data`` sets :math:`c` and
     :math:`\ell`.
@@ -83,7 +83,7 @@ class BaKerField(gpytorch.Module):
 
         self.register_parameter("raw_lengthscale", zeros(scales_inputs, 1, self.num_dims))
         self.register_buffer("center", torch.zeros(*batch_shape, 1, self.num_dims) if scales_inputs else None)
-        self.register_buffer("initialized", torch.zeros(batch_shape, dtype=torch.bool) if scales_inputs else None)
+        self.register_buffer("initialized", torch.zeros(batch_shape) if scales_inputs else None)
         self.register_parameter("raw_displacement", zeros(not random_weights, *shape))
         self.register_parameter("gain", zeros(random_weights, *shape))
         if random_weights:  # a bridge of tied pairs is one Normal for each entry

@@ -1,12 +1,31 @@
 """Batch norm for a batch that ends in inducing inputs, which must not enter its statistics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 from torch.overrides import TorchFunctionMode
+
+
+@contextmanager
+def leading_row_statistics(layers: Iterable[nn.Module], num_data: int, num_rows: int) -> Iterator[None]:
+    """Within a block, run these layers under :class:`LeadingRowStatistics`.
+
+    Each enters that mode itself, since a mode does not reach a forward pass that checkpointing repeats.
+    """
+    with ExitStack() as stack:
+        for layer in layers:
+
+            def forward(*args: Any, layer: Any = layer) -> Any:
+                with LeadingRowStatistics(num_data, num_rows):
+                    return type(layer).forward(layer, *args)
+
+            stack.enter_context(patch.object(layer, "forward", forward))
+        yield
 
 
 class LeadingRowStatistics(TorchFunctionMode):

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from .._utils.checks import check_positive
 from .._utils.host import BatchNorm, replicate
-from .._utils.parameters import fingerprint
+from .._utils.parameters import bit_sum
 from .._utils.precision import full_precision
 from .._utils.rows import takes_indices
 from .._utils.seeds import seeded
@@ -55,7 +55,7 @@ class SpectralBound(nn.Module):
 
         So calls between two optimizer steps see the same function.
         """
-        weights = fingerprint(network.parameters())
+        weights = bit_sum(network.parameters())
         if weights == self.weights_seen:
             return
         with torch.inference_mode(False), torch.enable_grad():

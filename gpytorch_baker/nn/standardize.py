@@ -28,7 +28,7 @@ class Standardize(nn.Module):
         shape = (num_channels, *[1] * num_spatial_dims)
         self.register_buffer("center", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
-        self.register_buffer("initialized", torch.tensor(False))
+        self.register_buffer("initialized", torch.zeros(()))
         self._scale_is_checked = False
 
     def _columns(self, x: Tensor) -> Tensor:

@@ -1,20 +1,26 @@
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from .._utils.checks import check_count, warn
 from .._utils.host import BatchNorm, clear_caches, replicate
 from .._utils.precision import full_precision
+from .._utils.protocols import CanCollapse, declares
 from .._utils.rows import Inputs, as_inputs, batch_inputs, is_stock_gp, row_dim, run_kernels
 from .._utils.seeds import generator_for, new_seed, seeded
 from ..draws import RandomModule, random_modules
 from .extractor import BatchNormExtractor
+from .staleness import InputScale, is_enough, record_finished, warn_of_other_inputs
+
+MIN_REFERENCE = 16  # random batches, to tell how much their means vary
+MAX_VARIANCE_RATIO = 3.0  # of other batches' means to those
 
 
 def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_size: int = 64, seed: int = 0) -> None:
@@ -25,7 +31,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     spectral bound catches up with the last optimizer step.
 
     :param x: The training inputs, from which each minibatch is sampled without replacement, or a ``DataLoader``, whose
-        first batches are used as they come (so let it shuffle).
+        first batches are used. If it does not shuffle and they differ from random ones, its rows are shuffled.
     :param batch_size: The size of a minibatch, if ``x`` is a tensor. Use the one that the model was trained with.
 
     >>> extractor = BatchNormExtractor.mlp(3, widths=[10], num_draws=8)
@@ -44,33 +50,70 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
         warn("Every batch-norm layer is frozen, so all draws are equal. Train some of them in training mode.")
     check_count("batch_size", batch_size, minimum=2)
 
+    count = max(extractor.num_draws for extractor in extractors)
+    with torch.no_grad(), full_precision():
+        if isinstance(x, DataLoader):
+            with seeded(check_count("seed", seed, minimum=0)):  # it shuffles and augments with the global generator
+                recorders = _record_loader(model, x, count)
+        else:
+            generator = generator_for(seed)
+            recorders = _record(model, _minibatches(model, x, batch_size, generator), count, generator)
+
+    modules = list(model.modules())
+    for extractor, recorder in zip(extractors, recorders, strict=True):
+        means, variances = torch.stack(recorder.draws[: extractor.num_draws], 1)
+        extractor.store_statistics(means, variances, [modules[index] for index in recorder.upstream])
+        extractor._input_ndim = recorder.extractor._input_ndim
+    clear_caches(model)
+    for extractor, recorder in zip(extractors, recorders, strict=True):
+        warn_of_other_inputs(extractor._trained_on, recorder.scale)
+    warn_of_inducing_points(model)
+    if (
+        is_enough(extractors[0]._trained_on)
+        and declares(model, CanCollapse)
+        and model.has_collapsed(recorders[0].features)
+    ):
+        warn(
+            "The model has collapsed: its features lie far from all inducing points, so it predicts a constant. Start "
+            "it with initialize_from_data, and give the network a learning rate of at most 0.01."
+        )
+
+
+def _record(
+    model: nn.Module, batches: Iterator[tuple[Tensor, ...]], count: int, generator: torch.Generator
+) -> list["_Recorder"]:
+    """Send ``count`` batches through a copy of the model."""
     replica = replicate(model).eval()
-    recorders = [_Recorder(module) for module in replica.modules() if isinstance(module, BatchNormExtractor)]
+    modules = list(replica.modules())
+    extractors = [module for module in modules if isinstance(module, BatchNormExtractor)]
+    inside = {part for extractor in extractors for part in extractor.network.modules()}
+    finished = record_finished(
+        {i: m for i, m in enumerate(modules) if not (m in inside or isinstance(m, (Kernel, Mean)))}
+    )
+    recorders = [_Recorder(extractor, finished) for extractor in extractors]
     frequencies = [module for module in random_modules(replica) if not isinstance(module, BatchNormExtractor)]
     for module in random_modules(replica):
         RandomModule.hold(module)
-    # A DataLoader shuffles and augments with the global generator. Tensors need only a private one.
-    generator = torch.default_generator if isinstance(x, DataLoader) else generator_for(seed)
-    with (
-        torch.no_grad(),
-        full_precision(),
-        seeded(check_count("seed", seed, minimum=0)) if isinstance(x, DataLoader) else nullcontext(),
-    ):
-        batches = (
-            _loader_batches(model, x) if isinstance(x, DataLoader) else _minibatches(model, x, batch_size, generator)
-        )
-        for inputs in itertools.islice(batches, max(extractor.num_draws for extractor in extractors)):
-            for module in frequencies:
-                module.redraw(new_seed(generator))
-            _run(replica, inputs)
-            for recorder in recorders:
-                recorder.finish_draw()
+    for inputs in itertools.islice(batches, count):
+        for module in frequencies:
+            module.redraw(new_seed(generator))
+        _run(replica, inputs)
+        for recorder in recorders:
+            recorder.finish_draw()
+    return recorders
 
-    for extractor, recorder in zip(extractors, recorders, strict=True):
-        extractor.store_statistics(*torch.stack(recorder.draws[: extractor.num_draws], 1))
-        extractor._input_ndim = recorder.extractor._input_ndim
-    clear_caches(model)
-    warn_of_inducing_points(model)
+
+def _record_loader(model: nn.Module, loader: DataLoader, count: int) -> list["_Recorder"]:
+    """Use the loader's batches, unless it goes in order and they are no random samples, as when it is sorted."""
+    recorders = _record(model, _loader_batches(model, loader), count, torch.default_generator)
+    if not (isinstance(loader.sampler, SequentialSampler) and loader.batch_size):
+        return recorders
+    shuffled = DataLoader(loader.dataset, loader.batch_size, shuffle=True, collate_fn=loader.collate_fn)
+    reference = _record(model, _loader_batches(model, shuffled), max(count, MIN_REFERENCE), torch.default_generator)
+    own, usual = (torch.cat([torch.stack(each.draws)[:, 0] for each in run], -1) for run in (recorders, reference))
+    variance, mean = torch.var_mean(usual, 0)
+    ratios = ((own - mean).square().mean(0) / variance)[variance > 0]
+    return reference if ratios.mean() > MAX_VARIANCE_RATIO else recorders
 
 
 def warn_of_inducing_points(model: nn.Module) -> None:
@@ -125,21 +168,32 @@ def _loader_batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[T
 class _Recorder:
     """Puts a copy of an extractor on batch statistics, and notes those that its layers see."""
 
-    def __init__(self, extractor: BatchNormExtractor) -> None:
-        self.extractor = extractor
+    features: Tensor  # of the last batch
+    scale: InputScale | None = None
+
+    def __init__(self, extractor: BatchNormExtractor, finished: list[int]) -> None:
+        """:param finished: The modules of the model that have run so far."""
+        self.extractor, self.finished = extractor, finished
         self.layers = list(extractor.norm_layers().values())
         self.draws: list[Tensor] = []
         self.seen: dict[nn.Module, Tensor] = {}
+        self.running = {layer: self._running(layer) for layer in self.layers}
         self.has_run, self.num_inducing = False, 0
         extractor.training = True
         extractor.register_forward_pre_hook(self._start, with_kwargs=True)
+        extractor.register_forward_hook(lambda _, __, output: setattr(self, "features", output))
         for layer, is_drawn in zip(self.layers, extractor.drawn.tolist(), strict=True):
             if is_drawn or layer.running_mean is None:
-                layer.training, layer.track_running_stats = True, False
+                # So it uses its batch's statistics in eval mode, where a SyncBatchNorm waits for no other rank.
+                layer.running_mean = layer.running_var = None
                 layer.register_forward_pre_hook(self._record)
 
     def _start(self, extractor: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         inducing = args[1] if len(args) > 1 else kwargs.get("inducing_inputs", kwargs.get("passengers"))
+        if not self.has_run:
+            self.upstream = sorted(set(self.finished))
+        if args and (rows := extractor._rows(args[0])).is_floating_point():
+            self.scale = InputScale.of(rows).after(self.scale, least_weight=0)
         self.has_run = True
         self.num_inducing = 0 if inducing is None else extractor.leading_shape(inducing).numel()
 
@@ -155,15 +209,14 @@ class _Recorder:
                 "Give each use a layer of its own."
             )
 
-    def _moments(self, layer: BatchNorm) -> Tensor:
-        if layer in self.seen:
-            return self.seen[layer]
+    def _running(self, layer: BatchNorm) -> Tensor:
+        """What is stored for a layer that is frozen, or never runs."""
         if layer.running_mean is not None and layer.running_var is not None:
             return torch.stack([layer.running_mean, layer.running_var])
-        return self.extractor.means.new_tensor([[0.0], [1.0]]).expand(2, layer.num_features)  # it never runs
+        return self.extractor.means.new_tensor([[0.0], [1.0]]).expand(2, layer.num_features)
 
     def finish_draw(self) -> None:
         if not self.has_run:
             raise ValueError("The model did not run its extractor. Pass the extractor itself, with its own inputs.")
-        self.draws.append(torch.cat([self._moments(layer) for layer in self.layers], -1))
+        self.draws.append(torch.cat([self.seen.get(layer, self.running[layer]) for layer in self.layers], -1))
         self.seen = {}

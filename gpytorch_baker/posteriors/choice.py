@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from gpytorch.models import ExactGP
+from gpytorch.models import ExactGP, IndependentModelList
 from gpytorch.variational import VariationalStrategy
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -13,6 +13,7 @@ from .._utils.host import LAZY_EVALUATION, clear_caches, reset_variational_distr
 from .._utils.protocols import HasPosterior, declares
 from .._utils.rows import is_stock_gp
 from .exact import exact_posterior
+from .lists import ListPosterior
 from .model import ModelPosterior
 from .posterior import Posterior
 from .variational import variational_posterior
@@ -25,6 +26,8 @@ def posterior_of(model: nn.Module) -> Posterior:
         if not isinstance(posterior, Posterior):
             raise TypeError(f"build_posterior must return a Posterior, but returned {type(posterior).__name__}.")
         return posterior
+    if isinstance(model, IndependentModelList):
+        return ListPosterior(model, [posterior_of(member) for member in model.models])
     if is_stock_gp(model):
         return exact_posterior(model) if isinstance(model, ExactGP) else variational_posterior(model)
     return ModelPosterior(model)

@@ -1,10 +1,10 @@
 """The two posteriors of an exact GP: over the weights of its features, and through a Cholesky factor."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import GridKernel, InducingPointKernel
@@ -15,15 +15,17 @@ from torch import Tensor, nn
 
 from .._utils.checks import check_tensor
 from .._utils.host import LAZY_EVALUATION, is_traced, replicate
+from .._utils.memory import MATRIX_BYTES, require_memory
 from ..likelihoods.gaussian import noise_covariance
 from ..linalg.dense import Conditional, join
 from ..linalg.kernel_matrices import dense_float64, features_of
+from ..linalg.missing import allows_missing
 from ..linalg.moments import Moments
 from ..linalg.operators import FeatureOperator
 from ..linalg.weight_space import Weights, condition
 from .model import ModelPosterior
 from .posterior import Posterior, noise_operator
-from .prior import JointPrior, KernelCovariance, PriorPosterior, covariance_of, joint_prior
+from .prior import JointPrior, KernelCovariance, PriorCovariance, PriorPosterior, covariance_of, joint_prior
 
 MAX_DENSE_SIZE = 8192
 
@@ -42,21 +44,43 @@ def exact_posterior(model: ExactGP) -> Posterior:
         if covariance.num_outputs == 1 and isinstance(covariance.matrix(slice(1), slice(1)), FeatureOperator):
             posterior = WeightPosterior(model, condition(features_of(covariance.matrix()), residual, noise))  # type: ignore[arg-type]
         elif residual.size(-1) <= MAX_DENSE_SIZE:
+            require_dense_memory(residual.shape, residual.device)
             total = dense_float64(covariance.matrix()) + noise.to_dense().double()
             posterior = DensePosterior(model, Conditional.given(total, residual))
+            posterior.num_bytes = total.nbytes
         else:
-            return ModelPosterior(model)
+            iterative = ModelPosterior(model)
+            if _is_dense(covariance):  # and not, say, a KeOps kernel
+                require_dense_memory(residual.shape, residual.device)
+                iterative.num_bytes = residual.nbytes * residual.size(-1)
+            return iterative
     posterior.takes_turns = takes_turns
     return posterior
+
+
+def require_dense_memory(shape: Sequence[int], device: torch.device) -> None:
+    """Raise unless the kernel matrices of ``batch_shape x n`` targets fit in memory."""
+    require_memory(
+        MATRIX_BYTES * math.prod(shape) * shape[-1],
+        device,
+        f"An exact GP on {shape[-1]:,} rows",
+        'Use a NearestNeighborGP or a variational GP; in an estimator, route="auto".',
+    )
+
+
+def _is_dense(covariance: PriorCovariance) -> bool:
+    return covariance.num_outputs == 1 and isinstance(
+        covariance.matrix(slice(2), slice(2)), (Tensor, DenseLinearOperator)
+    )
 
 
 def _training_terms(model: Any) -> tuple[MultivariateNormal, Tensor, LinearOperator]:
     """The prior at the training rows, their residuals from its mean, and the covariance of their noise."""
     for x in model.train_inputs:
         check_tensor("The model's train_inputs", x)
-    allows_missing = gpytorch.settings.observation_nan_policy.value() != "ignore"
     targets = model.train_targets
-    check_tensor("The model's train_targets", targets.nan_to_num(0, math.inf, -math.inf) if allows_missing else targets)
+    present = targets.nan_to_num(0, math.inf, -math.inf) if allows_missing(model.likelihood) else targets
+    check_tensor("The model's train_targets", present)
     prior = model.forward(*model.train_inputs)
     if targets.shape[-len(prior.event_shape) :] != prior.event_shape:
         raise ValueError(

@@ -17,6 +17,7 @@ from linear_operator.operators import BlockInterleavedLinearOperator, DenseLinea
 from torch import Tensor
 
 from .._utils.host import LAZY_EVALUATION, clear_caches, for_any_gpytorch, is_interleaved, replicate, solve_to_tolerance
+from ..linalg.missing import MissingTargetsStrategy
 from ..linalg.moments import Moments, operator_blocks
 from .posterior import Posterior
 
@@ -95,13 +96,18 @@ class PreciseStrategy(DefaultPredictionStrategy):
 
 
 def _make_precise(gp: Any) -> bool:
-    """Replace a prediction strategy of GPyTorch's that would solve roughly. Return whether there was one."""
+    """Replace a prediction strategy of GPyTorch's that would solve roughly, or count missing targets.
+
+    Return whether there was one.
+    """
     old = gp.prediction_strategy if isinstance(gp, ExactGP) else None
     if old is None or type(old) not in (DefaultPredictionStrategy, InterpolatedPredictionStrategy):
         return False
-    if old.num_train <= gpytorch.settings.max_cholesky_size.value() or old.train_labels.isnan().any():
+    has_gaps = old.train_labels.isnan().any()
+    if old.num_train <= gpytorch.settings.max_cholesky_size.value() and not has_gaps:
         return False
-    gp.prediction_strategy = PreciseStrategy(old.train_inputs, old.train_prior_dist, gp.train_targets, old.likelihood)
+    strategy = MissingTargetsStrategy if has_gaps else PreciseStrategy
+    gp.prediction_strategy = strategy(old.train_inputs, old.train_prior_dist, gp.train_targets, old.likelihood)
     return True
 
 
@@ -113,7 +119,7 @@ def moments_of(output: Any) -> Moments:
     if not isinstance(output, MultivariateNormal):
         raise TypeError(
             f"The model must return a tensor or a MultivariateNormal, but returned {type(output).__name__}. "
-            "Leave the likelihood out of its forward, and pass the members of a model list one at a time."
+            "Leave the likelihood out of its forward."
         )
     if not isinstance(output, MultitaskMultivariateNormal):
         return Moments(*(moment.unsqueeze(-1) for moment in torch.broadcast_tensors(output.mean, output.variance)))

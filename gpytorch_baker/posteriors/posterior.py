@@ -16,7 +16,11 @@ class Posterior(nn.Module):
     its own with a method ``build_posterior()``.
 
     :param model: A private copy in eval mode, whose weights will not change.
+    :ivar num_bytes: The size of what it keeps that grows with the square of the training rows. If that is too much for
+        all draws together, each is built anew for each prediction.
     """
+
+    num_bytes = 0
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

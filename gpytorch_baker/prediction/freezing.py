@@ -4,20 +4,24 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import Likelihood
-from gpytorch.models import GP, ExactGP
+from gpytorch.likelihoods import Likelihood, LikelihoodList
+from gpytorch.models import GP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor, nn
 
+from .. import settings
 from .._utils.host import BatchNorm, GaussianLikelihoodBase
 from .._utils.precision import full_precision
 from .._utils.protocols import HasExtractor, declares
 from .._utils.rows import Inputs
 from ..draws import DrawSet, count_draws, held_copy, random_modules
-from ..posteriors import Posterior, posterior_of
+from ..posteriors import posterior_of
 from ..posteriors.choice import complete_strategies
+from ..posteriors.recomputed import posteriors_within
 from .frozen import Frozen, FrozenDeepKernel
 from .prediction import Prediction
+
+MAX_BYTES_FOR_ONE_USE = 2**28
 
 
 def freeze(
@@ -25,7 +29,8 @@ def freeze(
 ) -> Frozen:
     """Copy ``model`` under ``num_draws`` fixed draws, and factorize each once. The model itself is not touched.
 
-    :param model: An ``ExactGP``, an ``ApproximateGP``, or any module that returns a tensor or a ``MultivariateNormal``.
+    :param model: An ``ExactGP``, an ``ApproximateGP``, an ``IndependentModelList`` of them, or any module that returns
+        a tensor or a ``MultivariateNormal``.
     :param likelihood: Default: the model's own ``likelihood``, if it has one.
     :param num_draws: Default: all stored sets of batch-norm statistics; else 32; and 1 if nothing is random.
     :param seed: The same seed gives the same frequencies. Batch-norm statistics are taken in their stored order.
@@ -38,6 +43,10 @@ def freeze(
     >>> torch.autograd.grad(variance.sum(), x)[0].shape
     torch.Size([5, 3])
     """
+    return _freeze(model, likelihood, num_draws, seed, settings.max_frozen_bytes.value())
+
+
+def _freeze(model: nn.Module, likelihood: Any, num_draws: int | None, seed: int, max_bytes: float) -> Frozen:
     random_modules(model)  # raises unless it is a module
     if likelihood is not None and not isinstance(likelihood, Likelihood):
         raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
@@ -57,15 +66,16 @@ def freeze(
         if not num_random:
             return Frozen([posterior_of(model)] * num_draws, likelihood)
         if not (declares(model, HasExtractor) and model.can_drop_extractor()):
-            return Frozen(map(posterior_of, models), likelihood)
+            return Frozen(posteriors_within(max_bytes, models, num_draws), likelihood)
         heads = map(_head_of, models)
-        is_shared = num_random == 1 and not model.head_depends_on_extractor()
-        return FrozenDeepKernel(model, [next(heads)] * num_draws if is_shared else heads, likelihood)  # type: ignore[arg-type]
+        if num_random == 1 and not model.head_depends_on_extractor():
+            return FrozenDeepKernel(model, [posterior_of(next(heads))] * num_draws, likelihood)  # type: ignore[arg-type]
+        return FrozenDeepKernel(model, posteriors_within(max_bytes, heads, num_draws), likelihood)  # type: ignore[arg-type]
 
 
-def _head_of(replica: Any) -> Posterior:
+def _head_of(replica: Any) -> nn.Module:
     replica.drop_extractor()
-    return posterior_of(replica)
+    return replica
 
 
 def _check_supported(model: nn.Module, likelihood: nn.Module | None) -> None:
@@ -76,16 +86,19 @@ def _check_supported(model: nn.Module, likelihood: nn.Module | None) -> None:
                 "GPyTorch never redraws a noise model. Use a HeteroskedasticLikelihood, or give that model a "
                 "deterministic kernel: ExpectedBaKerKernel."
             )
-        if not isinstance(part, GaussianLikelihoodBase):
+        if not isinstance(part, (GaussianLikelihoodBase, LikelihoodList)):
             raise TypeError(f"Only Gaussian noise can be random. Move the random parts of this {type(part).__name__}.")
     if isinstance(model, Frozen):
         raise TypeError("The model is frozen already. Call its predict method.")
-    if isinstance(model, ExactGP) and any(hasattr(model, name) for name in ("input_transform", "outcome_transform")):
-        raise ValueError(
-            "The model has BoTorch transforms, which this function would skip. Build it with outcome_transform=None "
-            "and no input_transform, or use its own posterior method; BaKerGP's is the mixture over draws."
-        )
     for module in model.modules():
+        has_transforms = any(
+            getattr(module, name, None) is not None for name in ("input_transform", "outcome_transform")
+        )
+        if has_transforms and hasattr(module, "transform_inputs"):
+            raise ValueError(
+                "The model has BoTorch transforms, which this function would skip. Build it with no input_transform "
+                "and outcome_transform=None, or use its own posterior method; BaKerGP's is the mixture over draws."
+            )
         if isinstance(module, DeepGP):
             raise TypeError(
                 "A DeepGP samples its own hidden layers, which are no draws. Call it as GPyTorch's guide does."
@@ -129,4 +142,5 @@ def predict(
     >>> predict(model, torch.randn(5, 3), BernoulliLikelihood()).draw_probs.shape
     torch.Size([4, 5, 2])
     """
-    return freeze(model, likelihood, num_draws=num_draws, seed=seed).predict(x, batch_size=batch_size, noise=noise)
+    frozen = _freeze(model, likelihood, num_draws, seed, min(MAX_BYTES_FOR_ONE_USE, settings.max_frozen_bytes.value()))
+    return frozen.predict(x, batch_size=batch_size, noise=noise)

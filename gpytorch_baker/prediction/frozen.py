@@ -1,10 +1,12 @@
 """A model under K fixed draws."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
+from gpytorch.likelihoods import LikelihoodList
 from gpytorch.models import ExactGP
 from linear_operator import LinearOperator
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from .._utils.checks import check_count, check_option, check_tensor
 from .._utils.host import GaussianLikelihoodBase, is_traced
+from .._utils.memory import MATRIX_BYTES, require_memory
 from .._utils.moved import former_names
 from .._utils.precision import full_precision
 from .._utils.rows import Inputs, as_inputs, loader_inputs, row_dim
@@ -20,8 +23,9 @@ from ..export.tracing import folding_constants, is_export
 from ..likelihoods import ObservationModel, observation_model
 from ..likelihoods.gaussian import DrawnNoise, Gaussian
 from ..likelihoods.observations import observation_model_type
-from ..linalg.moments import Moments
+from ..linalg.moments import Moments, combine
 from ..posteriors import Posterior
+from ..posteriors.recomputed import RecomputedPosterior
 from .prediction import Prediction
 
 __getattr__ = former_names(__name__)
@@ -52,6 +56,10 @@ class Frozen(nn.Module):
     @property
     def _model(self) -> Any:
         return self.posteriors[0].model
+
+    @property
+    def _recomputes(self) -> bool:
+        return isinstance(self.posteriors[0], RecomputedPosterior)
 
     def train(self, mode: bool = True) -> "Frozen":
         return self
@@ -86,6 +94,8 @@ class Frozen(nn.Module):
             return attrgetter(*names)(Prediction(_observations(likelihood, latent, inputs)))
 
     def _exported_members(self, names: tuple[str, ...], x: tuple[Tensor, ...], likelihood: nn.Module | None) -> Any:
+        if self._recomputes:
+            raise RuntimeError("The draws' factorizations are too large to keep in memory. Export fewer draws.")
         inputs = as_inputs(self._model, x, "x")
         dim = row_dim(self._model, inputs[0])
         latent = _check_rows(self._draw_moments(inputs), inputs[0], dim)
@@ -112,13 +122,17 @@ class Frozen(nn.Module):
         likelihood = self.likelihood[0] if isinstance(self.likelihood, nn.ModuleList) else self.likelihood
         reads_inputs = observation_model_type(likelihood).reads_inputs(likelihood)
         pieces, kept = [], []
+        if self._recomputes and (batches := list(batches)):  # each call factorizes, so make only one
+            batches, size = [self._joined(batches)], sys.maxsize
         for batch in batches:
             pieces += [self._moments(chunk) for chunk in self._chunks(batch, size)]
             kept += [batch] if reads_inputs else []
         if not pieces:
             raise ValueError("The DataLoader gave no batch. Pass one over the test inputs.")
-        inputs = [torch.cat(parts, row_dim(self._model, parts[0])) for parts in zip(*kept, strict=True)]
-        return Prediction(_observations(self.likelihood, _combine(pieces, torch.cat), inputs, noise))
+        return Prediction(_observations(self.likelihood, combine(pieces), self._joined(kept), noise))
+
+    def _joined(self, batches: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        return tuple(torch.cat(parts, row_dim(self._model, parts[0])) for parts in zip(*batches, strict=True))
 
     @full_precision()
     def covariance(self, x: Inputs) -> Tensor:
@@ -128,7 +142,10 @@ class Frozen(nn.Module):
 
         For several outputs it is ``nT x nT``, with the outputs of a row next to each other.
         """
-        means = self._moments(as_inputs(self._model, x, "x")).mean.flatten(-2).movedim(0, -1)
+        inputs = as_inputs(self._model, x, "x")
+        count = inputs[0].size(row_dim(self._model, inputs[0]))
+        require_memory(MATRIX_BYTES * count**2, inputs[0].device, f"The covariance of {count:,} rows", "Ask for fewer.")
+        means = self._moments(inputs).mean.flatten(-2).movedim(0, -1)
         deviations = means - means.mean(-1, keepdim=True)
         total = sum(covariance.to_dense() for covariance in self.draw_covariances(x))
         return (total + deviations @ deviations.mT) / self.num_draws
@@ -175,7 +192,7 @@ class Frozen(nn.Module):
         dim = row_dim(self._model, inputs[0])
         if inputs[0].size(dim) == 0:  # GPyTorch needs at least one row
             stand_in = tuple(x.new_zeros(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in inputs)
-            return _combine([self._moments(stand_in)], lambda parts, dim: parts[0].narrow(dim, 0, 0))
+            return combine([self._moments(stand_in)], lambda parts, dim: parts[0].narrow(dim, 0, 0))
         moments = _check_rows(self._draw_moments(inputs), inputs[0], dim)
         if not (moments.mean.isfinite().all() and moments.variance.isfinite().all()):
             raise ValueError("The model gives NaN or infinite values. Train it again with a lower learning rate.")
@@ -201,14 +218,16 @@ class FrozenDeepKernel(Frozen):
         return [(rows,) for rows in self._model.extractor.first_draws(*inputs, self.num_draws)]
 
     def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
-        features = self._model.extractor.first_draws(*inputs, self.num_draws)
+        chunks: Any = self._chunks(inputs, DEFAULT_BATCH_SIZE) if self._recomputes else [inputs]
+        parts = [self._model.extractor.first_draws(*chunk, self.num_draws) for chunk in chunks]
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, -2)
         head = self.posteriors[0]
         if head is not self.posteriors[-1] or isinstance(self.model, ExactGP):
             return _stack([_call(posterior, rows) for posterior, rows in zip(self.posteriors, features, strict=True)])
         rows = features.flatten(0, -2)
         chunks = [rows] if is_traced(rows) else rows.split(HEAD_BATCH_SIZE)
-        moments = _combine([_call(head, chunk) for chunk in chunks], torch.cat)
-        return _combine([moments], lambda parts, dim: parts[0].unflatten(dim, features.shape[:-1]))
+        moments = combine([_call(head, chunk) for chunk in chunks])
+        return combine([moments], lambda parts, dim: parts[0].unflatten(dim, features.shape[:-1]))
 
 
 class Members(nn.Module):
@@ -229,7 +248,7 @@ def _observations(
         return DrawnNoise([_observations(each, latent, inputs, noise) for each in likelihood])
     if noise is None:
         return observation_model(likelihood, latent, inputs)
-    if not (likelihood is None or isinstance(likelihood, GaussianLikelihoodBase)):
+    if not (likelihood is None or isinstance(likelihood, (GaussianLikelihoodBase, LikelihoodList))):
         raise ValueError(f"noise= is for Gaussian likelihoods, not for a {type(likelihood).__name__}. Leave it out.")
     kind = observation_model_type(likelihood)
     return (kind if issubclass(kind, Gaussian) else Gaussian)(likelihood, latent, inputs, noise=noise)
@@ -249,10 +268,4 @@ def _check_rows(moments: Moments, x: Tensor, dim: int) -> Moments:
 
 
 def _stack(draws: list[Moments]) -> Moments:
-    return _combine(draws, lambda parts, _: torch.stack(parts))
-
-
-def _combine(pieces: list[Moments], join: Any) -> Moments:
-    """Apply ``join(tensors, the dimension of the rows)`` to each field."""
-    means, variances, covariances = zip(*pieces, strict=True)
-    return Moments(join(means, -2), join(variances, -2), None if covariances[0] is None else join(covariances, -3))
+    return combine(draws, lambda parts, _: torch.stack(parts))

@@ -28,6 +28,7 @@ class NoveltyScore(nn.Module):
     - **Statistics.** The input's own batch-norm statistics :math:`s`, the mean and the log spread of each channel
       before each batch-norm layer, are compared with those of the training inputs:
       :math:`(s - \bar s)^T \Sigma^{-1} (s - \bar s)`.
+      A training input is compared with the others.
     - **Draws**, for a softmax over three or more classes: the variance over the draws of the logits' direction,
       :math:`\sum_c \mathrm{Var}_k (\ell_{kc} / \|\ell_k\|)`, with the logits :math:`\ell_k` centred over the classes.
 
@@ -61,16 +62,19 @@ class NoveltyScore(nn.Module):
         self.uses_draws = has_classes and bool(random_modules(model))
         x = train_x[torch.randperm(len(train_x), generator=generator_for(0), device="cpu")[:MAX_ROWS]]
 
-        moments = self._moments(x)
+        moments = self._moments(x).unique(dim=0)
         scale, center = torch.std_mean(moments, 0, correction=0)
         scale = torch.maximum(scale, 1e-3 * scale.mean()).clamp_min(1e-6)
         standard = (moments - center) / scale
-        correlation = standard.mT @ standard / len(x)
-        correlation.diagonal().add_(max(RIDGE, RIDGE * len(scale) / len(x)))
+        correlation = standard.mT @ standard / (count := len(moments))
+        correlation.diagonal().add_(max(RIDGE, RIDGE * len(scale) / count))
         root = torch.linalg.cholesky(correlation)
         self.register_buffer("center", center)
         self.register_buffer("whitening", torch.linalg.solve_triangular(root, scale.reciprocal().diag(), upper=False))
-        spread, usual = torch.std_mean(self._parts(x[:MAX_ROWS_FOR_DRAWS]), 0)
+        parts = self._parts(x[:MAX_ROWS_FOR_DRAWS])
+        # A training input is nearer than a new one, since it is in the covariance. Sherman-Morrison leaves it out.
+        parts[:, 0] -= (1 - parts[:, 0].exp() / max(count - 1, 1)).clamp_min(TINY).log()
+        spread, usual = torch.std_mean(parts, 0)
         self.register_buffer("usual", usual)
         self.register_buffer("spread", spread.clamp_min(0.1))
 

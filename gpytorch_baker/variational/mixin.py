@@ -4,7 +4,7 @@ from gpytorch.models.deep_gps import DeepGPLayer
 from gpytorch.variational import IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 from torch import Tensor, nn
 
-from .._utils.host import VariationalStrategyBase
+from .._utils.host import VariationalStrategyBase, without_graphs
 from ..bridge import Bridge, bridges
 from ..bridge.kl_term import KLMarker, add_to_objectives, exclude_from_objective
 
@@ -59,6 +59,9 @@ class CopulaKLMixin(VariationalStrategyBase):
     def _register_marker(self) -> None:
         self._marker = StrategyMarker(self)
         add_to_objectives(self, self._marker)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_graphs(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

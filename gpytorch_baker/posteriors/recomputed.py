@@ -1,0 +1,51 @@
+"""Posteriors that are too large to keep for every draw."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from linear_operator import LinearOperator
+from torch import Tensor, nn
+
+from .._utils.host import replicate
+from .._utils.memory import fits_in_memory
+from .._utils.rows import row_dim
+from ..linalg.moments import Moments, combine
+from .choice import posterior_of
+from .posterior import Posterior
+
+BATCH_SIZE = 512
+
+
+class RecomputedPosterior(Posterior):
+    """Factorizes at each call and keeps nothing, so a model needs the memory of one draw. Give it all rows at once."""
+
+    def _run(self, action: Callable[[Any], Any]) -> Any:
+        return action(posterior_of(replicate(self.model, share_tensors=True)))
+
+    def forward(self, *inputs: Tensor) -> Moments:
+        chunks = zip(*(x.split(BATCH_SIZE, row_dim(self.model, inputs[0])) for x in inputs), strict=True)
+        return self._run(lambda posterior: combine([posterior(*chunk) for chunk in chunks]))
+
+    def covariance(self, *inputs: Tensor) -> LinearOperator:
+        return self._run(lambda posterior: posterior.covariance(*inputs))
+
+    def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> Posterior:
+        raise RuntimeError(
+            "An update extends the factorizations, and they were too large to keep in memory. Freeze fewer draws, or "
+            "raise gpytorch_baker.settings.max_frozen_bytes."
+        )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        for name in ("factor", "white", "observed"):  # of a model that was frozen with more memory
+            state.pop(prefix + name, None)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+
+def posteriors_within(max_bytes: float, models: Iterable[nn.Module], count: int) -> list[Posterior]:
+    """A posterior for each of ``count`` copies of a model. They keep their factorizations if all of those fit."""
+    models = iter(models)
+    first = posterior_of(model := next(models))
+    total, device = count * first.num_bytes, next(first.buffers(), next(first.parameters(), Tensor())).device
+    if count == 1 or (total <= max_bytes and fits_in_memory(2 * total, device)):
+        return [first, *map(posterior_of, models)]
+    return [RecomputedPosterior(each) for each in (model, *models)]
