@@ -17,7 +17,7 @@ from botorch.cross_validation import batch_cross_validation, gen_loo_cv_folds, l
 from botorch.exceptions import UnsupportedError
 from botorch.fit import fit_gpytorch_mll
 from botorch.generation import MaxPosteriorSampling
-from botorch.models import ModelListGP, SingleTaskGP
+from botorch.models import ModelListGP, SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.transforms import Log, Normalize
 from botorch.optim import optimize_acqf
 from botorch.optim.utils import sample_all_priors
@@ -515,3 +515,29 @@ def test_errors():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_the_mixtures_variance_far_from_zero():
+    X = torch.rand(12, 2)
+    posterior = BaKerGP(X, X.sum(-1, keepdim=True).sin() + 5000, num_draws=K).posterior(torch.rand(20, 2))
+    expected = posterior.variance.double().mean(0) + posterior.mean.double().var(0, correction=0)
+    assert_close(posterior.mixture_variance.double(), expected, rtol=1e-3, atol=1e-6)
+
+
+def test_the_posterior_follows_a_change_in_eval_mode():
+    (model, _, _), test_X = build(), points(4)
+    before = model.posterior(test_X).mean
+    model.covar_module.base_kernel.lengthscale = 0.1
+    assert not torch.allclose(model.posterior(test_X).mean, before)
+    assert_close(model.posterior(test_X).mean, copy.deepcopy(model).posterior(test_X).mean)
+
+
+def test_predict_refuses_transforms_at_any_depth():
+    X = points(9)
+    for model in (
+        SingleTaskVariationalGP(X, objective(X), input_transform=Normalize(2)),
+        ModelListGP(SingleTaskGP(X, objective(X))),
+        torch.nn.Sequential(SingleTaskGP(X, objective(X))),
+    ):
+        with pytest.raises(ValueError, match="BoTorch transforms"):
+            predict(model, X)

@@ -10,13 +10,15 @@ import pytest
 import torch
 from gpytorch.likelihoods import GaussianLikelihood
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpytorch_baker import freeze, kl_divergence, predict, redraw
+from gpytorch_baker import estimators, freeze, kl_divergence, predict, redraw
 from gpytorch_baker.bridge import bridges
 from gpytorch_baker.copulas import FAMILIES
-from gpytorch_baker.mlls import MonteCarloObjective, StreamingMarginalLogLikelihood
+from gpytorch_baker.likelihoods import SoftmaxLikelihood
+from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO, StreamingMarginalLogLikelihood
 from gpytorch_baker.models import LowRankGP
-from gpytorch_baker.nn import BaKerConv2d, BaKerNet, BatchNormExtractor
+from gpytorch_baker.nn import BaKerConv2d, BaKerNet, BatchNormExtractor, collect_statistics
 
 from .cases import CASES, kernels
 from .cases.common import baker, exact
@@ -94,3 +96,48 @@ def test_the_score_gradient(real_device):
     )
     train(lambda: objective(case.x.to(real_device), case.y.to(real_device)), objective, 2)
     assert (bridges(case.model)[0].loc != before).all()
+
+
+class Reads(TorchDispatchMode):
+    """Counts the values that are read on the host. On an accelerator each would wait for it."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_read = func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default)
+        self.count += is_read and not args[0].is_cpu
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_networks_step_reads_nothing_from_the_device(device):
+    net, likelihood = BaKerNet(2, 3, widths=(4, 3)), SoftmaxLikelihood(num_classes=3, mixing_weights=False)
+    elbo, x = NetworkELBO(likelihood, net, 10).to(device), torch.randn(5, 2, device=device)
+    net(x)  # the first call looks at the scale of the inputs
+    with Reads() as reads:
+        elbo(net(x), torch.zeros(5, dtype=torch.long, device=device)).backward()
+    assert reads.count == 0 and net.readout.weight.grad.device.type == device.type
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", estimators.__all__)
+def test_the_default_device_does_not_reach_an_estimator(name, device):
+    x, y = (part.numpy() for part in toy())
+
+    def answers():
+        fitted = getattr(estimators, name)(max_steps=2, num_draws=2, kl_weight=1.0, random_state=0)
+        if "Classifier" in name:
+            return [fitted.fit(x, y > 0).predict_proba(x)]
+        return [*fitted.fit(x, y).predict(x, return_std=True), *fitted.predict_interval(x), fitted.sample_y(x)]
+
+    expected = answers()
+    with device:
+        assert_close(answers(), expected)
+
+
+def test_collecting_statistics_waits_for_no_other_rank(monkeypatch):
+    plain, x = BatchNormExtractor.mlp(2, widths=[4], num_draws=2), toy(100)[0]
+    synchronized = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)  # a layer that tried would now raise
+    for extractor in (plain, synchronized):
+        collect_statistics(extractor, x)
+    assert_close(synchronized.variances, plain.variances)

@@ -284,3 +284,9 @@ def test_strict_export_and_autocast_are_refused():
         torch.export.export(freeze(nn.Linear(2, 1)), (torch.randn(5, 2),))
     with pytest.raises(Exception, match="Pass strict=False"):
         torch.export.export(freeze(nn.Linear(2, 1)), (torch.randn(5, 2),), strict=True)
+
+
+def test_too_old_a_torch_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.4.1+cpu")
+    with pytest.raises(RuntimeError, match="Upgrade torch"):
+        torch.export.export(freeze(torch.nn.Linear(2, 1)), (torch.zeros(2, 2),))

@@ -53,8 +53,8 @@ def initialize_from_data(
     :param train_x: The inputs, or a tuple of them for a model that takes several; or a ``DataLoader`` of inputs, or
         of inputs and targets. One that goes through its data in order is read to the end, and only the sample is kept.
         A ``LowRankGP`` also takes the NumPy arrays that it streams.
-    :param train_y: The targets: ``n``, or ``n x T``, which gives a model list a column for each member. They count as class labels if they are integers, or all lie in
-        {-1, 0, 1}, unless the likelihood says otherwise.
+    :param train_y: The targets: ``n``, or ``n x T``, which gives a model list a column for each member. They count as
+        class labels if they are integers, or all lie in {-1, 0, 1}, unless the likelihood says otherwise.
     :param likelihood: The likelihood, if the model does not hold it. The targets are checked against it.
     :param overwrite: Start a trained or loaded model anew without a warning.
 
