@@ -121,7 +121,9 @@ def test_jacrev_of_a_frozen_model(name):
 
 
 @pytest.mark.parametrize("options", [{}, {"multi_avg_fn": get_ema_multi_avg_fn(0.9)}], ids=["mean", "exponential"])
-@pytest.mark.parametrize("name", ["exact, scaled", "svgp, shared field", "dklbn, baker head", "net, convolutional"])
+@pytest.mark.parametrize(
+    "name", ["exact, heteroskedastic", "svgp, stationary", "dklbn, baker head", "net, convolutional"]
+)
 def test_an_average_of_equal_models_is_that_model(name, options):
     case = CASES[name]().fit()
     average = AveragedModel(case.model, use_buffers=True, **options)

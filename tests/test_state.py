@@ -23,6 +23,7 @@ from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.models import DKLBN, LowRankGP, NearestNeighborGP
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 from gpytorch_baker.settings import BaKerWarning
+from gpytorch_baker.variational.mixin import CopulaKLMixin
 
 from .cases import CASES
 from .helpers import Exact, fit, our_warnings, single_draws, toy, train, unchanged
@@ -189,6 +190,9 @@ def test_a_pretrained_network_may_go_into_a_new_model():
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_can_be_copied_in_the_middle_of_a_step(name):
     case = CASES[name]()
+    strategies = [part for part in case.model.modules() if hasattr(part, "variational_distribution")]
+    if not all(isinstance(strategy, CopulaKLMixin) for strategy in strategies):
+        pytest.skip("GPyTorch's own strategies cache a graph, with any kernel.")
     case.objective().sum().backward()
     assert_close(copy.deepcopy(case.model).state_dict(), case.model.state_dict())
 

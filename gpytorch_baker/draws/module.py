@@ -177,16 +177,16 @@ class RandomModule(nn.Module):
             setattr(self, name, value)
         clock.forget(self)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         # torch fills this list until the whole load has ended, and raises if it is not empty then.
-        errors = self._load_errors = args[3]
+        errors = self._load_errors = args[-1]
         try:
             self._check_extra_state(state_dict.get(prefix + EXTRA_STATE), prefix[:-1] or type(self).__name__)
         except RuntimeError as error:
             if prefix:  # other parts of the model may have loaded already
                 errors.append(str(error))
             raise
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args)
         self.is_trained = True
 
     def _check_extra_state(self, state: Tensor | None, name: str) -> None:

@@ -28,7 +28,7 @@ class SavedState:
         self.learned = [
             name
             for name, value in model.state_dict(keep_vars=True).items()
-            if isinstance(value, Tensor) and value.is_floating_point()
+            if isinstance(value, Tensor) and value.is_floating_point() and ".running_" not in name
             if name.startswith(owners) or (isinstance(value, nn.Parameter) and value not in self.fresh)
         ]
 

@@ -13,6 +13,7 @@ from .._utils.host import for_any_gpytorch, is_same_view
 from .._utils.precision import full_precision
 from ..bridge import bridges
 from ..linalg.fourier import fourier_features as fourier_features  # for kernels of your own
+from ..linalg.missing import check_missing
 from ..linalg.operators import FeatureOperator, PosteriorOperator
 from ..linalg.weight_space import Weights, condition, noise_of
 from .bridged_kernel import BridgedKernel
@@ -77,6 +78,7 @@ class FeaturePredictionStrategy(DefaultPredictionStrategy):
     def weights(self) -> Weights:
         if self._weights is not None:
             return self._weights
+        check_missing(self.likelihood, self.train_labels)
         prior = self.train_prior_dist
         features = prior.lazy_covariance_matrix.evaluate_kernel().left
         return self._keep(condition(features, self.train_labels - prior.mean, noise_of(self.lik_train_train_covar)))

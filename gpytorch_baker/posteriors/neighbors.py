@@ -7,7 +7,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import BlockInterleavedLinearOperator, DenseLinearOperator
 from torch import Tensor, nn
 
-from .._utils.host import is_traced
+from .._utils.host import is_traced, is_transformed
 from ..linalg.dense import Conditional, join
 from ..linalg.kernel_matrices import dense_float64
 from ..linalg.moments import Moments
@@ -60,6 +60,8 @@ class NeighborPosterior(Posterior):
         (x,) = inputs
         if is_traced(x):
             raise TypeError("A NearestNeighborGP cannot be exported, since no graph can search. Use a variational GP.")
+        if is_transformed():
+            raise RuntimeError("The search for neighbours cannot run under torch.func. Use torch.autograd instead.")
         if x.dim() > 2 and self.y.dim() > 1 and not self.model.is_multitask:
             raise ValueError(f"A batch of NearestNeighborGPs takes n x d inputs, but got {tuple(x.shape)}.")
         rows = x.flatten(0, -2).contiguous()

@@ -1,5 +1,6 @@
 from typing import Any, NamedTuple
 
+import torch
 from gpytorch.models.deep_gps import DeepGPLayer
 from gpytorch.variational import IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 from torch import Tensor, nn
@@ -55,6 +56,9 @@ class CopulaKLMixin(VariationalStrategyBase):
         super().__init__(*args, **kwargs)
         self._outside = () if extractor is None else (extractor,)
         self._register_marker()
+        for name, flag in list(self.named_buffers(recurse=False)):
+            if name in ("updated_strategy", "variational_params_initialized"):  # so that AveragedModel can average them
+                setattr(self, name, flag.to(torch.get_default_dtype()))
 
     def _register_marker(self) -> None:
         self._marker = StrategyMarker(self)
