@@ -65,7 +65,7 @@ class CopulaKLMixin(VariationalStrategyBase):
         add_to_objectives(self, self._marker)
 
     def __getstate__(self) -> dict[str, Any]:
-        return without_graphs(vars(self))
+        return without_graphs(self.__dict__)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
