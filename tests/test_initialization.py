@@ -72,7 +72,7 @@ def test_regression_targets_set_the_mean_the_variance_and_the_noise():
 
 
 @pytest.mark.parametrize(
-    ("labels", "likelihood"), [([0, 5], None), ([0.0, 1.0], None), ([0.0, 5.0], BernoulliLikelihood())]
+    ("labels", "likelihood"), [([0, 5], None), ([0.0, 1.0], None), ([-1.0, 1.0], BernoulliLikelihood())]
 )
 def test_labels_set_nothing(labels, likelihood):
     model = SVGP(torch.zeros(3, 2), RBFKernel())

@@ -40,8 +40,14 @@ def test_a_plain_network_gets_the_distance_of_its_statistics():
         return np.column_stack([maps.mean(-1), np.log(maps.var(-1, ddof=1) + 1e-5) / 2, units])
 
     known = moments(train)
-    precision = np.linalg.inv(np.cov(known.T, bias=True) + 0.01 * np.diag(known.var(0)))
-    logs = [np.log([mahalanobis(row, known.mean(0), precision) ** 2 for row in moments(x)]) for x in (test, train)]
+    ridge = 0.01 * len(known) * np.diag(known.var(0))
+
+    def log_distance(row, rows):
+        precision = np.linalg.inv(np.cov(rows.T, bias=True) + ridge / len(rows))
+        return np.log(mahalanobis(row, rows.mean(0), precision) ** 2)
+
+    left_out = [log_distance(row, np.delete(known, i, 0)) for i, row in enumerate(known)]
+    logs = np.array([log_distance(row, known) for row in moments(test)]), np.array(left_out)
     np.testing.assert_allclose(NoveltyScore(network, train)(test), standardized(*logs), rtol=1e-8)
 
 
@@ -53,9 +59,10 @@ def test_classes_add_the_variance_of_the_logits_direction(classifier):
         centred = logits - logits.mean(-1, keepdims=True)
         return np.log((centred / np.linalg.norm(centred, axis=-1, keepdims=True)).var(0).sum(-1))
 
-    draws, distance = standardized(logs(x), logs(x)), NoveltyScore(model, x)(x).numpy()
+    new = torch.rand_like(x)
+    draws, distance = standardized(logs(new), logs(x)), NoveltyScore(model, x)(new).numpy()
     assert 0 < (draws > distance).mean() < 1
-    np.testing.assert_allclose(NoveltyScore(model, x, likelihood)(x), np.maximum(draws, distance), atol=1e-2)
+    np.testing.assert_allclose(NoveltyScore(model, x, likelihood)(new), np.maximum(draws, distance), atol=1e-2)
 
 
 def test_the_score_keeps_rising_where_the_draws_agree_again(classifier):

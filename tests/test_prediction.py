@@ -211,7 +211,7 @@ def test_bad_questions(model):
         (lambda: latent.observed_variance, "needs a likelihood"),
         (lambda: latent.interval(), "observed=False"),
         (lambda: latent.interval(95, observed=False), "between 0 and 1"),
-        (lambda: binary.log_prob(-torch.ones(5)), "labels from 0 to 1"),
+        (lambda: binary.log_prob(torch.tensor([-1.0, 0, 1, 1, 0])), "labels from 0 to 1"),
         (lambda: binary.log_prob(torch.full([5], 0.5)), "labels from 0 to 1"),
         (lambda: predict(model, X).probs, "no classes"),
         (lambda: predict(model, X).log_prob(torch.zeros(5, 1)), r"shape \(5,\)"),

@@ -114,7 +114,6 @@ class Bridge(PairDistribution, RandomModule):
     def draw_set(self, num_draws: int, stream: int = 0) -> Tensor:
         """The noise of ``num_draws`` draws, for :meth:`using`. It changes when the current draw does."""
         self.refresh()
-        self._monitor.draws_per_step = num_draws
         return self._randn((num_draws, *self.noise.shape))
 
     @contextmanager
@@ -155,10 +154,6 @@ class Bridge(PairDistribution, RandomModule):
     def end_draw(self) -> None:
         self.refresh()  # under nn.DataParallel only the replicas have made this draw
         self._due = True
-        self._monitor.check_kl_is_used(self)
-
-    def keep_draw(self) -> None:
-        self._monitor.check_fixed_draws(self)
         self._monitor.check_kl_is_used(self)
 
     def _draw(self, seed: int) -> None:

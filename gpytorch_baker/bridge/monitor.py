@@ -8,7 +8,6 @@ from .. import settings
 from ..draws import clock
 
 MAX_GRADIENTS_PER_DRAW = 100
-MIN_FIXED_DRAWS = 8  # a fit to fewer does not carry over to other draws
 
 
 class TrainingMonitor:
@@ -17,7 +16,6 @@ class TrainingMonitor:
     def __init__(self) -> None:
         self.is_trained = self.kl_is_used = False
         self.gradients = 0.0  # under the current draw
-        self.draws_per_step = 1
 
     def watch_frequencies(self, frequencies: Tensor) -> None:
         if frequencies.requires_grad and not self.is_trained:
@@ -29,23 +27,14 @@ class TrainingMonitor:
 
     def _count_gradient(self, bridge: Any) -> None:
         self.kl_is_used = True
-        self.gradients += (bridge.is_random and self.draws_per_step < MIN_FIXED_DRAWS) / self.draws_per_step
+        if bridge.is_random and bridge.draws_per_step < clock.MIN_FIXED_DRAWS:
+            self.gradients += 1 / bridge.draws_per_step
         if self.gradients > MAX_GRADIENTS_PER_DRAW and self.is_trained and settings.auto_redraw.on():
             bridge.warn_once(
                 "one draw",
                 f"One draw of the frequencies has been used for over {MAX_GRADIENTS_PER_DRAW} gradients, and a fit "
                 "to one draw does not carry over to others. Use a torch.optim optimizer (in BoTorch: "
                 "see fit_over_draws), or call gpytorch_baker.redraw(model) after each update.",
-            )
-
-    def check_fixed_draws(self, bridge: Any) -> None:
-        if self.draws_per_step < MIN_FIXED_DRAWS and any(parameter.requires_grad for parameter in bridge.parameters()):
-            bridge.silence("one draw")
-            bridge.warn_once(
-                "lbfgs",
-                "L-BFGS keeps the draws fixed, and a fit to so few does not carry over to others. Train on more: "
-                "loss = -gpytorch_baker.mlls.MonteCarloObjective(mll, num_draws=16)(x, y). Or use Adam.",
-                clock.in_use(),
             )
 
     def check_kl_is_used(self, bridge: Any) -> None:

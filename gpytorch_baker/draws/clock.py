@@ -5,7 +5,7 @@ that the draw's output depends on, or one that the same backward pass differenti
 optimizer that has stepped before. No gradient reaches a frozen module. Unless an optimizer holds its parameters all the
 same, any step in its thread ends its draw.
 
-L-BFGS ends no draw: its curvature holds only while the objective stays the same.
+L-BFGS needs an objective that stays the same, so it leaves a set of draws as it is, if that is large enough to fit to.
 
 Steps are seen through one process-wide hook, which is registered on first use.
 """
@@ -21,6 +21,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import settings
 from .._utils.gradients import leaves_of
 from .._utils.host import is_differentiated
+
+MIN_FIXED_DRAWS = 8  # a fit to fewer does not carry over to other draws
 
 
 class _Use(NamedTuple):
@@ -94,10 +96,17 @@ def _end_draws(optimizer: Optimizer, *_: Any) -> None:
     try:
         for module in ended if settings.auto_redraw.on() else ():
             module.is_trained, module._load_errors = True, ()
-            if isinstance(optimizer, LBFGS) and module.is_random:
-                module.keep_draw()
-            else:
-                module.end_draw()
+            is_lbfgs = isinstance(optimizer, LBFGS) and module.is_random
+            if is_lbfgs and module.draws_per_step >= MIN_FIXED_DRAWS:
+                continue
+            module.end_draw()
+            if is_lbfgs:
+                module.warn_once(
+                    "lbfgs",
+                    "L-BFGS fits one draw in each step, and carries its curvature over to the next draw, so it often "
+                    "diverges. Give it a fixed set: loss = -gpytorch_baker.mlls.MonteCarloObjective(mll, 16)(x, y).",
+                    ended,
+                )
     finally:
         for module in ended:
             forget(module)

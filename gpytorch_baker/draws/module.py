@@ -37,10 +37,12 @@ class RandomModule(nn.Module):
     integers named in ``_counters``.
 
     :cvar batches_draws: Whether :meth:`using` takes a whole :meth:`draw_set`, as a leading batch dimension.
+    :ivar draws_per_step: The size of the last :class:`DrawSet` that was made of its own draws.
     :ivar is_trained: Whether an optimizer has stepped on a draw, or a state was loaded, since the last start from data.
     """
 
     batches_draws = is_trained = False
+    draws_per_step = 1
     _original: "RandomModule | None" = None  # of a replica that nn.DataParallel has made
     _load_errors: Sequence[str] = ()
     _counters: tuple[str, ...] = ()
@@ -116,9 +118,6 @@ class RandomModule(nn.Module):
         self._set_seed += 1
         if self.training and self.is_random:
             self.redraw(new_seed())
-
-    def keep_draw(self) -> None:
-        """Called in the place of :meth:`end_draw` after a step of L-BFGS."""
 
     def mark_used(self, output: Tensor | None = None) -> None:
         """Note that the current draw goes into a gradient, so that the next optimizer step ends it.

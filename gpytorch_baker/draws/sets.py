@@ -37,6 +37,8 @@ class DrawSet:
         self.model, self.num_draws, self.modules = model, num_draws, random_modules(model)
         if seed is None:
             self.draws = [module.draw_set(num_draws, place) for place, module in enumerate(self.modules)]
+            for module in self.modules:
+                module.draws_per_step = num_draws
         else:
             generator = generator_for(seed)
             seeds = [[new_seed(generator) for _ in self.modules] for _ in range(num_draws)]

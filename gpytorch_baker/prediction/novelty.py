@@ -73,7 +73,7 @@ class NoveltyScore(nn.Module):
         self.register_buffer("whitening", torch.linalg.solve_triangular(root, scale.reciprocal().diag(), upper=False))
         parts = self._parts(x[:MAX_ROWS_FOR_DRAWS])
         # A training input is nearer than a new one, since it is in the covariance. Sherman-Morrison leaves it out.
-        parts[:, 0] -= (1 - parts[:, 0].exp() / max(count - 1, 1)).clamp_min(TINY).log()
+        parts[:, 0] -= ((count - 1 - parts[:, 0].exp()) / count).clamp_min(TINY).log()
         spread, usual = torch.std_mean(parts, 0)
         self.register_buffer("usual", usual)
         self.register_buffer("spread", spread.clamp_min(0.1))
