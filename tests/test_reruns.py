@@ -140,7 +140,7 @@ def fit_by_lbfgs(seed, num_draws):
     model = Exact(x[:60], y[:60], ScaleKernel(BaKerKernel(1, num_pairs=16))).double()
     initialize_from_data(model, x[:60], y[:60])
     objective = MonteCarloObjective(ExactMarginalLogLikelihood(model.likelihood, model), num_draws, parallel=True)
-    optimizer, losses = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe"), []
+    optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
 
     def closure():
         optimizer.zero_grad()
@@ -150,13 +150,13 @@ def fit_by_lbfgs(seed, num_draws):
 
     with our_warnings() as messages:
         losses = [optimizer.step(closure).item() for _ in range(4)]
-    assert losses == sorted(losses, reverse=True)
-    return -predict(model, x[60:], num_draws=8).log_prob(y[60:]).mean(), messages
+    return -predict(model, x[60:], num_draws=8).log_prob(y[60:]).mean(), messages, losses
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_lbfgs_on_a_fixed_set_of_draws(seed):
-    nll, messages = fit_by_lbfgs(seed, 16)
+    nll, messages, losses = fit_by_lbfgs(seed, 16)
+    assert losses == sorted(losses, reverse=True)
     assert messages == [] and nll < -0.5  # the noise alone gives -0.88, with a standard error of 0.07
 
 

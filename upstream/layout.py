@@ -17,6 +17,7 @@ PUBLIC = {
 # What no code names, since a decorator registers it. It comes along too, so its home must be one that gets imported.
 REGISTERED = [
     "likelihoods.gaussian.Gaussian",
+    "likelihoods.lists.GaussianList",
     *(f"likelihoods.classes.{name}" for name in ("Probit", "Softmax", "Dirichlet")),
     *(f"likelihoods.cdf._{name}" for name in ("student", "beta", "poisson", "negative_binomial")),
 ]
@@ -67,7 +68,10 @@ LEFT_OUT = (
     f"{OURS}.variational.weight_space.*",
     f"{OURS}._utils.host.is_traced",
     f"{OURS}._utils.host.for_any_gpytorch",
-    *(f"{OURS}._utils.protocols.{name}" for name in ("FlattensInputs", "HasExtractor", "HasRowDim", "HasStart")),
+    *(
+        f"{OURS}._utils.protocols.{name}"
+        for name in ("CanCollapse", "FlattensInputs", "HasExtractor", "HasRowDim", "HasStart")
+    ),
 )
 LEFT_OUT_ATTRIBUTES = ("as_rows", "inducing_space", "row_dim", "returning", "_exported_members")
 LEFT_OUT_WORDS = ("DKL-BN", "as_rows", r"torch\.export")
@@ -133,6 +137,7 @@ WORDING = {
     r" Prediction, export and the estimators use only this\.": "",
     r"``ScaleKernel``s": "scale kernels",
     r"see fit_over_draws": "optimizer=fit_gpytorch_mll_torch",
+    r'Use a NearestNeighborGP or (a variational GP); in an estimator, route="auto"': r"Use \1",
     r"Use a HeteroskedasticLikelihood, or give": "Give",
     r": ExpectedBaKerKernel\.": ".",
     r" or a ``HeteroskedasticLikelihood``": "",
