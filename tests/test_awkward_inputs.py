@@ -68,7 +68,9 @@ def test_a_model_list_of_random_members():
         Exact(x, y, BaKerKernel(2, num_pairs=4), HeteroskedasticLikelihood(2)),
         Exact(x[:9], y[:9], stock.RBFKernel()),
     ]
-    prediction = predict(IndependentModelList(*members), x + 0.1, num_draws=3)
+    initialize_from_data(model := IndependentModelList(*members), model.train_inputs, model.train_targets)
+    prediction = predict(model, (x - 0.1, x + 0.1), num_draws=3)
+    assert_close(members[1].mean_module.constant, y[:9].mean())
     assert (prediction.draw_variance[:, 0] > 0).all() and prediction.interval()[0].shape == (20, 2)
     assert_close(prediction.observed_variance[:, 1], predict(members[1], x + 0.1).observed_variance)
 
@@ -91,6 +93,8 @@ def test_missing_targets_are_rows_left_out(build, how):
         for call in (lambda model: model.eval()(x + 0.1), lambda model: predict(model, x + 0.1, num_draws=2)):
             found, expected = call(holed), call(dropped)
             assert_close((found.mean, found.variance), (expected.mean, expected.variance))
+    if how == "likelihood":
+        assert_close(found.log_prob(holed.train_targets), expected.log_prob(y) * seen)
 
 
 @single_draws
@@ -147,9 +151,11 @@ def test_times_that_float32_has_merged_warn(gap):
     with pytest.warns(BaKerWarning, match="float64"):
         initialize_from_data(BaKerKernel(1), torch.tensor(x).float())
     with our_warnings() as messages:
-        BaKerGPRegressor(**QUICK).fit(x, y)
+        (estimator := BaKerGPRegressor(**QUICK).fit(x, y)).predict(x)
         initialize_from_data(BaKerKernel(2), torch.tensor([[2019.0, 1e6], [2020.0, 1e6 + 1]]))
     assert messages == []
+    with pytest.warns(BaKerWarning, match="float64"):
+        estimator.predict(x.astype("float32"))
 
 
 @pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
@@ -251,6 +257,15 @@ def test_bad_targets_are_refused_everywhere(build, num_outputs, y, monkeypatch):
     for call in calls:
         with pytest.raises(ValueError, match="label|support"):
             call()
+
+
+def test_a_likelihood_may_allow_targets_outside_its_support():
+    class Rates(likelihoods.Likelihood):
+        def forward(self, f):
+            return torch.distributions.Poisson(f.exp(), validate_args=False)
+
+    f, y = torch.zeros(3, 1), torch.full([3], 0.5)
+    assert_close(NetworkELBO(Rates(), nn.Identity(), 3)(f, y), -1 - torch.lgamma(y[0] + 1))
 
 
 def test_signs_are_labels_wherever_gpytorch_takes_them():

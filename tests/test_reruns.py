@@ -82,8 +82,12 @@ def test_replicas_share_the_draws_of_a_plain_loop():
 
 
 @pytest.mark.slow
-def test_compile_makes_no_graph_for_a_new_draw():
-    graphs, net, x = [], BaKerNet(3, 1, widths=(4, 3)), torch.randn(5, 3)
+@pytest.mark.parametrize(
+    "build", [lambda: BaKerNet(3, 1, widths=(4, 3)), lambda: BatchNormExtractor.mlp(3, widths=[4])]
+)
+def test_compile_makes_no_graph_for_a_new_step(build):
+    torch.compiler.reset()
+    graphs, net, x = [], build(), torch.randn(5, 3)
     plain = copy.deepcopy(net)
     compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)
     train(lambda: compiled(x).sum() - kl_divergence(net), net, 3)

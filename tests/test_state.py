@@ -84,6 +84,7 @@ def test_a_models_cache_follows_its_parts(build):
     model = build(x, y, GaussianLikelihood(), kernel).eval()
     for change in (
         lambda: kernel.initialize(lengthscale=3.0),
+        lambda: y.neg_(),
         lambda: kernel.load_state_dict(BaKerKernel(2, num_pairs=4).state_dict()),
     ):
         before = model(x + 0.1).mean

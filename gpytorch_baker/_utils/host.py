@@ -4,6 +4,7 @@ No other module reads or imports their private names, except to override one of 
 """
 
 import copy
+import functools
 import inspect
 import sys
 import threading
@@ -70,6 +71,7 @@ HOOKS = {
     ),
 }
 
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
@@ -98,9 +100,19 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def version_of(parameter: Tensor) -> int:
-    """How often an optimizer or a load has changed ``parameter`` in place. Writing to its ``data`` does not count."""
-    return 0 if parameter.is_inference() else parameter._version
+def uncompiled(function: FunctionT) -> FunctionT:
+    """``torch.compiler.disable``, but without importing the compiler before anything is compiled."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often ``tensor`` was changed in place, as by an optimizer or a load. Writing to its ``data`` is not seen."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_read_by_pyro() -> bool:
@@ -222,6 +234,11 @@ def validate_sample(distribution: Distribution, value: Tensor) -> None:
     """Check the shape and the support of ``value``, unless ``validate_args`` is off."""
     if distribution._validate_args:
         distribution._validate_sample(value)
+
+
+def skips_validation(distribution: Distribution) -> bool:
+    """Whether it was built with ``validate_args=False``, rather than merely under that default."""
+    return not vars(distribution).get("_validate_args", True)
 
 
 def is_interleaved(output: MultitaskMultivariateNormal) -> bool:

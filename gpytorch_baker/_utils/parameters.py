@@ -1,6 +1,5 @@
 """Reading and setting a module's parameters."""
 
-import itertools
 import math
 import zlib
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ import torch
 from gpytorch.constraints import Interval
 from torch import Tensor, nn
 
+from .host import version_of
 from .rounding import is_constant, precision_of
 
 FINGERPRINT_CHUNK = 2**20
@@ -27,9 +27,15 @@ def bit_sum(tensors: Iterable[Tensor]) -> int:
     return int(sum(tensor.detach().float().view(torch.int32).sum(dtype=torch.int64) for tensor in tensors))
 
 
-def state_fingerprint(*modules: nn.Module) -> int:
-    """Of all parameters and buffers. A cache keeps this, and is made anew when it differs."""
-    return fingerprint(tensor for each in modules for tensor in itertools.chain(each.parameters(), each.buffers()))
+def state_fingerprint(model: nn.Module) -> int:
+    """Of all that a GP's prediction is made from. A cache keeps this, and is made anew when it differs.
+
+    Training rows and their known noise may be many, so they count by which tensors they are, and how often written to.
+    """
+    data = [*(getattr(model, "train_inputs", None) or ()), getattr(model, "train_targets", None)]
+    data += [vars(part).get("noise") for part in model.modules()]
+    versions = [(id(tensor), version_of(tensor)) for tensor in data if isinstance(tensor, Tensor)]
+    return hash((fingerprint([*model.parameters(), *model.buffers()]), *versions))
 
 
 def location_and_spread(x: Tensor) -> tuple[Tensor, Tensor]:

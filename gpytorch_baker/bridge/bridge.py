@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import settings
 from .._utils.checks import check_kl_weight, check_option
+from .._utils.host import uncompiled
 from .._utils.seeds import generator_for, new_seed
 from ..copulas import Copula
 from ..draws import Draw, RandomModule
@@ -86,16 +87,12 @@ class Bridge(PairDistribution, RandomModule):
     def kl_weight(self, value: float) -> None:
         self._kl_weight = check_kl_weight(value)
 
+    @uncompiled  # a graph would take the seed for a constant, and be compiled anew for each draw
     def forward(self, prior_scale: Tensor | float | None = 1.0) -> Tensor:
         """The current draw times ``prior_scale``: ``batch_shape x 2 x shape``, with 1 for 2 if stationary.
 
         ``None`` saves the product, so the result may share its memory with the bridge.
         """
-        if torch.compiler.is_dynamo_compiling():  # a graph would take the seed for a constant, and compile each anew
-            return torch.compiler.disable(self._frequencies)(prior_scale)
-        return self._frequencies(prior_scale)
-
-    def _frequencies(self, prior_scale: Tensor | float | None) -> Tensor:
         self.refresh()
         is_scored = self.gradient == "score" and self.is_random and self.training
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_scored):

@@ -146,7 +146,10 @@ class Estimator(BaseEstimator):
             self._check_shape(np.shape(X))
         x = validate_data(self, X, reset=False, **self._array_options())
         self._check_shape(x.shape)
-        return self._as_model_input(x) if self._predictor.inputs is None else x
+        if self._predictor.inputs is None:
+            return self._as_model_input(x)
+        self._predictor.inputs.warn_if_coarse(precisions(X))
+        return x
 
     def model_inputs(self, X: Any) -> Tensor:
         """``X`` as ``model_`` takes it: in standard units, and with its dtype and device."""

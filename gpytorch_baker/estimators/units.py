@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._utils.checks import warn
 from .._utils.rounding import is_constant
 
 EPS = np.finfo(float).eps
+MIN_RESOLUTION = 1e-3  # in standard deviations
 MIN_ROWS_FOR_OUTLIERS = 25
 MAX_SIGMAS = 1e6  # standardized values are clipped here, so that their squares cannot overflow
 
@@ -44,6 +46,12 @@ class Units(NamedTuple):
             weight = weight * np.divide(limit, noise, out=np.ones_like(noise), where=noise > limit)
         center, scale = _moments(y, weight)
         return cls(center, np.where(_varies(y) & (scale > 0), scale, 1e-8 * np.maximum(abs(center), 1)))
+
+    def warn_if_coarse(self, eps: np.ndarray) -> None:
+        """Warn if rows with this relative rounding error cannot tell apart the values of a column, such as times."""
+        steps = eps * abs(self.center) / 2
+        if len(coarse := np.flatnonzero((steps > 1) & (steps > MIN_RESOLUTION * self.scale) & (eps > EPS))):
+            warn(f"Column {coarse[0]} of X is too large for its type, so its values have merged. Load it as float64.")
 
     def standardize(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):

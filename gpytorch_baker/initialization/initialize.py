@@ -11,7 +11,7 @@ from gpytorch.models import IndependentModelList
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._utils.checks import check_tensor, dtype_of
+from .._utils.checks import dtype_of
 from .._utils.chunks import ChunkedGP, sample_arrays
 from .._utils.host import clear_caches, reset_variational_distribution
 from .._utils.precision import full_precision
@@ -53,8 +53,9 @@ def initialize_from_data(
     :param train_x: The inputs, or a tuple of them for a model that takes several; or a ``DataLoader`` of inputs, or
         of inputs and targets. One that goes through its data in order is read to the end, and only the sample is kept.
         A ``LowRankGP`` also takes the NumPy arrays that it streams.
-    :param train_y: The targets: ``n``, or ``n x T``, which gives a model list a column for each member. They count as
-        class labels if they are integers, or all lie in {-1, 0, 1}, unless the likelihood says otherwise.
+    :param train_y: The targets: ``n``, or ``n x T``. They count as class labels if they are integers, or all lie in
+        {-1, 0, 1}, unless the likelihood says otherwise. A model list takes a column for each member, or lists of the
+        members' own inputs and targets.
     :param likelihood: The likelihood, if the model does not hold it. The targets are checked against it.
     :param overwrite: Start a trained or loaded model anew without a warning.
 
@@ -109,14 +110,14 @@ def initialize_from_data(
     saved.mark_started()
 
 
-def _initialize_members(model: IndependentModelList, x: Any, y: Tensor | None, overwrite: bool) -> None:
-    if y is not None and check_tensor("train_y", y).shape[1:] != (len(model.models),):
-        raise ValueError(
-            f"train_y must have a column for each of the {len(model.models)} members. If their rows differ, "
-            "initialize each member with its own."
-        )
-    for index, member in enumerate(model.models):
-        initialize_from_data(member, x, None if y is None else y[:, index], overwrite=overwrite)
+def _initialize_members(model: IndependentModelList, x: Any, y: Any, overwrite: bool) -> None:
+    count = len(model.models)
+    inputs = x if isinstance(x, (tuple, list)) else [x] * count
+    targets = [None] * count if y is None else y.unbind(-1) if isinstance(y, Tensor) else y
+    if len(inputs) != count or len(targets) != count:
+        raise ValueError(f"Give each of the {count} members a column of train_y, or its own entry in two lists.")
+    for member, rows, values in zip(model.models, inputs, targets, strict=True):
+        initialize_from_data(member, rows, values, overwrite=overwrite)
 
 
 def _check_data(x: Tensor, y: Tensor | None, likelihood: Likelihood | None) -> None:

@@ -27,7 +27,7 @@ class GaussianList(Gaussian):
             observation_model(
                 member,
                 Moments(mean[..., t, None], variance[..., t, None]),
-                self.inputs,
+                self.inputs[t : t + 1] if len(self.inputs) == len(members) else self.inputs,
                 **({} if known is None else {"noise": known[..., t, t]}),
             )
             for t, member in enumerate(members)

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, distributions, nn
+from torch.distributions import constraints
 
 from .._utils.checks import can_read, dtype_of
-from .._utils.host import OneDimensionalLikelihood
+from .._utils.host import OneDimensionalLikelihood, skips_validation
 from ..linalg.moments import Moments
 from .cdf import cdf
 from .quadrature import hermite_rule, invert_cdf, log_normal_mean, mixture_grid
@@ -221,12 +222,11 @@ def check_targets(name: str, y: Tensor, shape: torch.Size, min_dims: int) -> Ten
 
 
 def check_support(given: Any, y: Tensor, name: str) -> Tensor:
-    """Require values that the distribution can give. torch's own check is off in many programs."""
+    """Require values that the distribution can give, also in a program that has switched torch's checks off."""
     support = getattr(type(given), "support", None)
-    is_fixed = isinstance(support, distributions.constraints.Constraint) and not distributions.constraints.is_dependent(
-        support
-    )
-    if is_fixed and can_read(y, in_step=True) and not given.support.check(y).all():
+    if not isinstance(support, constraints.Constraint) or constraints.is_dependent(support) or skips_validation(given):
+        return y
+    if can_read(y, in_step=True) and not support.check(y).all():
         raise ValueError(
             f"{name} has values outside the support of a {type(given).__name__} distribution, {support}. Recode them, "
             "or use another likelihood."

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._utils.backward import reenter_in_backward
 from .._utils.checks import check_count, dtype_of
-from .._utils.host import BatchNorm, has_forward_hooks, is_traced, is_transformed, replicate, with_tensors
+from .._utils.host import BatchNorm, has_forward_hooks, is_traced, is_transformed, replicate, uncompiled, with_tensors
 from .._utils.parameters import bit_sum, fingerprint
 from .._utils.precision import backbone_precision, checked_input
 from .._utils.protocols import inherits
@@ -294,14 +294,8 @@ class BatchNormExtractor(RandomModule):
         layers = self.norm_layers()
         if num_data < len(rows) and any(isinstance(layer, nn.SyncBatchNorm) for layer in layers.values()):
             raise ValueError('SyncBatchNorm cannot leave inducing points out. Use inducing_space="feature".')
-        if (
-            torch.is_grad_enabled() and not is_transformed()
-        ):  # layers that train in eval mode are frozen, however they got there
-            self._set_frozen({name for name, layer in layers.items() if not layer.training})
-            if self.spectral is not None:
-                self.spectral.update(self.network)
-            if rows.is_floating_point():
-                self._trained_on = InputScale.of(rows[:num_data]).after(self._trained_on)
+        if torch.is_grad_enabled() and not is_transformed():
+            self._note_training_batch(rows[:num_data], layers)
         if num_data == len(rows):
             return self._run(self.network, rows, {})
         leaving_out = functools.partial(leading_row_statistics, layers.values(), num_data, len(rows))
@@ -310,6 +304,14 @@ class BatchNormExtractor(RandomModule):
         if isinstance(output, Tensor):
             reenter_in_backward(output, leaving_out)
         return output
+
+    @uncompiled
+    def _note_training_batch(self, rows: Tensor, layers: dict[str, BatchNorm]) -> None:
+        self._set_frozen({name for name, layer in layers.items() if not layer.training})  # however they got there
+        if self.spectral is not None:
+            self.spectral.update(self.network)
+        if rows.is_floating_point():
+            self._trained_on = InputScale.of(rows).after(self._trained_on)
 
     def _on_current_draw(self, rows: Tensor) -> Any:
         if not self._held:

@@ -14,26 +14,32 @@ from .posterior import Posterior
 
 
 class ListPosterior(Posterior):
-    """Each member of an ``IndependentModelList`` gives one output, at the same rows."""
+    """Each member of an ``IndependentModelList`` gives one output. They share the inputs, or each has its own."""
 
     def __init__(self, model: nn.Module, members: Sequence[Posterior]) -> None:
         super().__init__(model)
         self.members: Any = nn.ModuleList(members)
         self.num_bytes = sum(member.num_bytes for member in members)
 
+    def _with_inputs(self, inputs: tuple[Tensor, ...]) -> list[tuple[Any, tuple[Tensor, ...]]]:
+        parts: Any = inputs if len(inputs) == len(self.members) else [inputs] * len(self.members)
+        return [(each, as_inputs(each.model, x, "x")) for each, x in zip(self.members, parts, strict=True)]
+
     def forward(self, *inputs: Tensor) -> Moments:
-        means, variances, _ = zip(*(each(*as_inputs(each.model, inputs, "x")) for each in self.members), strict=True)
-        if any(mean.size(-1) > 1 for mean in means):
-            raise ValueError("Each member of a model list must have one output. Pass these members one at a time.")
+        means, variances, _ = zip(*(each(*x) for each, x in self._with_inputs(inputs)), strict=True)
+        if any(mean.shape[-2:] != (means[0].size(-2), 1) for mean in means):
+            raise ValueError(
+                "The members of a model list must have one output, at as many rows. Pass these one at a time."
+            )
         return Moments(*(torch.cat(torch.broadcast_tensors(*parts), -1) for parts in (means, variances)))
 
     def covariance(self, *inputs: Tensor) -> LinearOperator:
-        matrices = [each.covariance(*as_inputs(each.model, inputs, "x")).to_dense() for each in self.members]
+        matrices = [each.covariance(*x).to_dense() for each, x in self._with_inputs(inputs)]
         return BlockInterleavedLinearOperator(DenseLinearOperator(torch.stack(matrices, -3)))
 
     def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> "ListPosterior":
         members = [
-            each.updated(as_inputs(each.model, inputs, "x"), y[..., t, None], noise[..., t, t, None, None])
-            for t, each in enumerate(self.members)
+            each.updated(x, y[..., t, None], noise[..., t, t, None, None])
+            for t, (each, x) in enumerate(self._with_inputs(inputs))
         ]
         return ListPosterior(self.model, members)

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from gpytorch.likelihoods import GaussianLikelihoodWithMissingObs
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
@@ -101,9 +102,14 @@ class Prediction:
         return self.draw_probs.mean(0)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        """The log density (or probability) of each row of observations under the mixture. Shape: ``n``."""
-        log_probs = self._observations.log_prob(check_tensor("y", y))
-        return log_probs.logsumexp(0) - math.log(len(log_probs))
+        """The log density (or probability) of each row of observations under the mixture. Shape: ``n``.
+
+        Under a ``GaussianLikelihoodWithMissingObs``, a target of NaN gets 0.
+        """
+        may_miss = isinstance(self._observations.likelihood, GaussianLikelihoodWithMissingObs) and isinstance(y, Tensor)
+        log_probs = self._observations.log_prob(check_tensor("y", y.where(~y.isnan(), 0) if may_miss else y))
+        mixed = log_probs.logsumexp(0) - math.log(len(log_probs))
+        return mixed.where(~y.isnan(), 0) if may_miss else mixed
 
     def sample(self, num_samples: int = 1, observed: bool = False) -> Tensor:
         """Samples from the global generator, ``num_samples`` first.
