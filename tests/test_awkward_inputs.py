@@ -314,3 +314,25 @@ def test_new_inputs_like_the_old_have_a_novelty_near_zero(num_rows, width):
     collect_statistics(extractor, x, batch_size=16)
     score = NoveltyScore(extractor, x.repeat(2, 1))
     assert score(torch.randn(200, 250)).median().abs() < 1 and score(2 * torch.randn(200, 250)).median() > 2
+
+
+@pytest.mark.parametrize("num_doses", [5, 50])
+def test_replicates_count_although_most_doses_always_give_the_same(num_doses):
+    quiet = 3 * num_doses // 5
+    group = np.r_[np.arange(quiet), np.repeat(np.arange(quiet, num_doses), 30)]
+    weight = np.where(group < quiet, 30.0, 1.0)
+    assert_array_equal(likelihood_powers(weight, group, "auto"), weight)
+
+
+def test_columns_that_their_type_holds_well_enough():
+    x = np.float16(1010) + np.arange(8, dtype="float16")[:, None] / 2
+    with our_warnings() as messages:
+        assert BaKerGPRegressor(**QUICK).fit(x, np.arange(8.0)).score(x, np.arange(8.0)) > 0.9
+        initialize_from_data(BaKerKernel(1), -73.98 + 0.03 * torch.randn(20_000, 1))
+    assert messages == []
+
+
+def test_each_class_against_the_rest_takes_one_hot_rows():
+    model, y = DKLBN(BatchNormExtractor.mlp(3, widths=[4]), 4, num_outputs=2), nn.functional.one_hot(LABELS).float()
+    initialize_from_data(model, torch.randn(12, 3), y, likelihood=likelihoods.BernoulliLikelihood())
+    assert model.extractor.network[0].initialized

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import gpytorch
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel
@@ -11,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from gpytorch_baker import freeze, settings
-from gpytorch_baker.kernels import WarpedBaKerKernel
-from gpytorch_baker.models import ExactDKLBN
+from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
+from gpytorch_baker.models import ExactDKLBN, LowRankGP
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 
 from .helpers import Exact, perturb, toy
@@ -36,6 +37,16 @@ def test_a_draw_at_a_time_gives_the_same(is_deep):
     assert_close(*(torch.autograd.grad(each(few)[1].sum() + each.covariance(few).sum(), few) for each in (lean, kept)))
     with pytest.raises(RuntimeError, match="max_frozen_bytes"):
         lean.update(x[:1], y[:1])
+
+
+def test_a_draw_at_a_time_with_missing_targets_and_a_streaming_member():
+    x, y = toy()
+    members = Exact(x, y.where(y > 0, torch.nan), RBFKernel()), LowRankGP(x, y, GaussianLikelihood(), BaKerKernel(2))
+    with gpytorch.settings.observation_nan_policy("mask"):
+        kept = freeze(model := gpytorch.models.IndependentModelList(*members), num_draws=2)
+        with settings.max_frozen_bytes(0):
+            lean = freeze(model, num_draws=2)
+    assert_close(lean(x), kept(x))
 
 
 UNDER_A_CAP = """

@@ -169,6 +169,14 @@ def test_lbfgs_on_one_draw_names_the_way():
     assert "MonteCarloObjective" in message
 
 
+def test_logging_a_set_of_draws_does_not_make_it_the_objective():
+    case = CASES["exact, scaled"]()
+    MonteCarloObjective(case.mll, 16)(case.x, case.y)
+    optimizer = torch.optim.LBFGS(case.model.parameters(), max_iter=1)
+    with pytest.warns(UserWarning, match="L-BFGS"):
+        optimizer.step(lambda: (loss := -case.objective()).backward() or loss)
+
+
 UNDER_PYRO = """
 import gpytorch, pyro, torch
 from gpytorch_baker import kl_divergence

@@ -15,9 +15,9 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
-from gpytorch_baker import initialize_from_data, predict
+from gpytorch_baker import initialize_from_data, predict, settings
 from gpytorch_baker.estimators import BaKerGPRegressor
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.models import DKLBN, LowRankGP, NearestNeighborGP
@@ -119,10 +119,11 @@ def test_statistics_from_inputs_that_were_preprocessed_otherwise(tails, scale, s
     assert ["Preprocess them as in training" in message for message in messages] == [True] * ((scale, shift) != (1, 0))
 
 
-def test_a_sorted_loader_is_shuffled():
+@pytest.mark.parametrize("sampler", [None, range(800), DistributedSampler(range(800), 2, 0, shuffle=False)])
+def test_a_sorted_loader_is_shuffled(sampler):
     x = torch.cat([torch.randn(400, 4) + offset for offset in (-1, 1)])
     extractor = trained_extractor(x)
-    collect_statistics(extractor, DataLoader(x, batch_size=32))
+    collect_statistics(extractor, DataLoader(x, batch_size=32, sampler=sampler))
     everything = extractor.network[:2](x).detach()
     assert ((extractor.means.mean(0) - everything.mean(0)).abs() < 4.5 * everything.std(0) / (8 * 32) ** 0.5).all()
 
@@ -152,6 +153,49 @@ def test_a_failed_load_is_not_predicted_from(how, remedy):
             call()
     model.load_state_dict(good) if remedy == "load" else fit(model.train(), 1)
     assert predict(model, x, num_draws=2).mean.isfinite().all()
+
+
+@pytest.mark.parametrize("posterior", ["point", "full"])
+def test_training_by_hand_mends_a_failed_load(posterior):
+    model = Exact(*toy(), BaKerKernel(2, num_pairs=4, posterior=posterior))
+    with pytest.raises(RuntimeError):
+        model.load_state_dict({})
+    with settings.auto_redraw(False):
+        assert predict(fit(model, 1), toy()[0], num_draws=2).mean.isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["exact, scaled", "dklbn, input space"])
+def test_a_copy_of_a_new_model_is_new(name):
+    case = CASES[name]()
+    with our_warnings() as messages:
+        initialize_from_data(pickle.loads(pickle.dumps(case.model)), 2 * case.x)
+    assert messages == []
+
+
+def test_a_branch_beside_the_extractor_and_a_sparse_buffer():
+    class Beside(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)[:, :2] + self[1](x)
+
+    model, x = Beside(*stack()[:2]), torch.randn(100, 3)
+    model[1].network.register_buffer("graph", torch.eye(3).to_sparse())
+    collect_statistics(model, x)
+    before = predict(model, x).mean
+    model[0].bias.data.add_(1)
+    assert_close(predict(model, x).mean, before + 1)
+    assert not (~model[1].drawn).any()
+
+
+def test_dropout_in_front_is_no_other_preprocessing():
+    model, x = (
+        nn.Sequential(nn.Dropout(0.3), BatchNormExtractor.mlp(4, widths=[4], num_draws=2)),
+        2 + torch.rand(100, 4),
+    )
+    initialize_from_data(model, x)
+    train(lambda: -model(x).square().mean(), model, 12)
+    with our_warnings() as messages:
+        collect_statistics(model, x)
+    assert messages == []
 
 
 def test_keys_may_be_missing_on_purpose():

@@ -111,7 +111,7 @@ def uncompiled(function: FunctionT) -> FunctionT:
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often ``tensor`` was changed in place, as by an optimizer or a load. Writing to its ``data`` is not seen."""
+    """How often ``tensor`` was changed in place. Writing to its ``data`` is not seen."""
     return 0 if tensor.is_inference() else tensor._version
 
 

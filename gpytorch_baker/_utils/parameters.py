@@ -16,10 +16,15 @@ FINGERPRINT_CHUNK = 2**20
 
 def fingerprint(tensors: Iterable[Tensor]) -> int:
     """A checksum of the tensors' float32 values and their order: exact, and the same on any device and in float64."""
-    flat = [tensor.detach().flatten().float() for tensor in tensors if not tensor.is_meta] or [torch.zeros(1)]
+    flat = [_entries(tensor.detach()).flatten().float() for tensor in tensors if not tensor.is_meta] or [torch.zeros(1)]
     bits = torch.cat([part.to(flat[0].device) for part in flat]).view(torch.int32)
     sums = torch.stack([chunk.cumsum(0, dtype=torch.int64).sum() for chunk in bits.split(FINGERPRINT_CHUNK)])
     return zlib.crc32(str(sums.tolist()).encode())
+
+
+def _entries(tensor: Tensor) -> Tensor:
+    values = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+    return torch.view_as_real(values) if values.is_complex() else values
 
 
 def bit_sum(tensors: Iterable[Tensor]) -> int:

@@ -6,11 +6,12 @@ from torch import Tensor
 from .checks import warn
 
 ROUNDING_STEPS = 8  # how far apart a short computation can leave values that should be equal
+MIN_RESOLUTION = 1e-3  # in standard deviations; finer rounding does no harm
 
 
 def precision_of(x: Tensor) -> float:
-    """The relative rounding error of the type of ``x``. Integers count as float64."""
-    return torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps
+    """The relative rounding error of arithmetic on ``x``. Half precision is only stored, and computed in float32."""
+    return torch.finfo(torch.float32 if x.is_floating_point() and x.element_size() <= 4 else torch.float64).eps
 
 
 def rounding_step(x: Tensor, eps: Tensor | float) -> Tensor:
@@ -33,6 +34,7 @@ def warn_if_rounded(x: Tensor, eps: Tensor | float, name: str) -> None:
     low, high = x.double().aminmax(dim=0)
     steps, is_flat = rounding_step(x, eps)[0], is_constant(x, eps)[0]
     is_far = (low < high) & (high - low < torch.minimum(low.abs(), high.abs()))
+    is_far &= steps > MIN_RESOLUTION * x.double().std(0, correction=0)
     for column in (is_far & ~(is_flat & (steps < 1))).nonzero()[:, 0].tolist():  # whole numbers are never a residue
         if x[:, column].double().unique().diff().median() <= steps[column]:
             warn(

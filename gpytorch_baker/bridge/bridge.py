@@ -101,6 +101,9 @@ class Bridge(PairDistribution, RandomModule):
             draw = draw.detach().requires_grad_()
             draw.register_hook(refuse_unscored_gradient)
         frequencies = self._scaled(draw, prior_scale)
+        self.note_training(frequencies)
+        if self._borrowed is None and frequencies.requires_grad:
+            self.draws_per_step = 1
         if self.is_random and not self.training:
             self.warn_of_single_draw()
         elif self.is_random:

@@ -95,7 +95,7 @@ def _end_draws(optimizer: Optimizer, *_: Any) -> None:
         ended = [module for module, use in _uses.items() if use.is_ended_by(parameters)]
     try:
         for module in ended if settings.auto_redraw.on() else ():
-            module.is_trained, module._load_errors = True, ()
+            module.note_training()
             is_lbfgs = isinstance(optimizer, LBFGS) and module.is_random
             if is_lbfgs and module.draws_per_step >= MIN_FIXED_DRAWS:
                 continue

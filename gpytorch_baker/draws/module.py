@@ -38,7 +38,7 @@ class RandomModule(nn.Module):
 
     :cvar batches_draws: Whether :meth:`using` takes a whole :meth:`draw_set`, as a leading batch dimension.
     :ivar draws_per_step: The size of the last :class:`DrawSet` that was made of its own draws.
-    :ivar is_trained: Whether an optimizer has stepped on a draw, or a state was loaded, since the last start from data.
+    :ivar is_trained: Whether it was trained or loaded since the last start from data.
     """
 
     batches_draws = is_trained = False
@@ -126,6 +126,13 @@ class RandomModule(nn.Module):
         """
         if self.training and torch.is_grad_enabled() and not is_transformed():
             clock.watch(self if self._original is None else self._original, output)
+
+    def note_training(self, output: Tensor | None = None) -> None:
+        """Count as trained, and no longer as half loaded: at once, or when a gradient reaches ``output``."""
+        if output is None:
+            self.is_trained, self._load_errors = True, ()
+        elif self.training and output.requires_grad and (self._load_errors or not self.is_trained):
+            output.register_hook(lambda _: self.note_training())
 
     def _replicate_for_data_parallel(self) -> Any:
         replica = super()._replicate_for_data_parallel()

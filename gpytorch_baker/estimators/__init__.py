@@ -11,7 +11,7 @@ Columns and targets may have any scale. Each estimator takes these keyword argum
 :verbose: Show a progress bar.
 :random_state: An integer makes the fit repeatable. torch's global generator is never touched.
 :repeated_rows: For regressors, whether equal rows are ``"observations"``, which each count, or ``"copies"``, of which
-    only the ratios count. ``"auto"`` takes them for copies at the inputs that have one target, if most do.
+    only the ratios count. ``"auto"`` takes them for copies at the inputs that have one target, if those are many.
 :class_weight: For classifiers, ``"balanced"`` or a dictionary. The probabilities are then those of the weighted data.
 
 After ``fit`` it has these attributes:

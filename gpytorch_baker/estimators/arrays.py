@@ -8,8 +8,6 @@ from torch import Tensor
 
 from .._utils.checks import check_unmasked
 
-NARROW = ("float16", "float32")
-
 
 def as_numpy(name: str, value: Any) -> Any:
     """``value``, with tensors turned into arrays, also those in a list. Masked entries are refused."""
@@ -24,4 +22,4 @@ def precisions(X: Any) -> np.ndarray:
     """The relative rounding error of each column of a frame, or of a whole array, in the type that it came in."""
     types = list(X.dtypes) if hasattr(X, "columns") and hasattr(X, "dtypes") else [getattr(X, "dtype", float)]
     names = [str(each).lower() for each in types]
-    return np.array([np.finfo(name if name in NARROW else float).eps for name in names], float)
+    return np.array([np.finfo(name if name == "float32" else float).eps for name in names], float)

@@ -157,13 +157,13 @@ def likelihood_powers(weight: np.ndarray, group: np.ndarray, repeats: str) -> np
     """Weights as counts of observations.
 
     :param repeats: With ``"observations"`` they stay as they are, or are scaled up to an average of 1. With
-        ``"copies"`` they average 1, since counting copies would prove that there is no noise. With ``"auto"``, if most
-        inputs have only one target, the rows of those inputs average 1; else they are observations.
+        ``"copies"`` they average 1, since counting copies would prove that there is no noise. With ``"auto"``, the
+        rows that have their input to themselves average 1, if they are the majority and at least ``MIN_GROUPS``.
 
-    >>> likelihood_powers(np.array([2.0, 2.0, 60.0, 40.0]), np.array([0, 1, 2, 2]), "auto")
-    array([ 1.,  1., 30., 20.])
+    >>> likelihood_powers(np.r_[np.full(30, 2.0), 60, 40], np.r_[np.arange(30), 30, 30], "auto")[-3:]
+    array([ 1., 30., 20.])
     """
     is_alone = np.bincount(group)[group] == 1
-    if repeats == "auto" and 2 * is_alone.sum() > group.max() + 1:
+    if repeats == "auto" and is_alone.sum() >= MIN_GROUPS and is_alone.mean() > 0.5:
         return weight / weight[is_alone].mean()
     return weight / (weight.mean() if repeats == "copies" else min(weight.mean(), 1))

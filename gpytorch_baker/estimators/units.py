@@ -6,10 +6,9 @@ import numpy as np
 import torch
 
 from .._utils.checks import warn
-from .._utils.rounding import is_constant
+from .._utils.rounding import MIN_RESOLUTION, is_constant
 
 EPS = np.finfo(float).eps
-MIN_RESOLUTION = 1e-3  # in standard deviations
 MIN_ROWS_FOR_OUTLIERS = 25
 MAX_SIGMAS = 1e6  # standardized values are clipped here, so that their squares cannot overflow
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import BernoulliLikelihood, Likelihood, SoftmaxLikelihood
 from gpytorch.models import IndependentModelList
 from torch import Tensor, nn
@@ -88,7 +89,7 @@ def initialize_from_data(
         with torch.no_grad(), full_precision(), restoring_modes(model):
             if not model.training:
                 model.train()
-            initialize_parts(model, inputs, targets)
+            _check_labels(y, likelihood, initialize_parts(model, inputs, targets))
             if declares(noise_model := likelihood, StartsFromInputs):
                 noise_model.initialize_from_inputs(inputs[0], targets)
             if targets is not None:
@@ -125,6 +126,14 @@ def _check_data(x: Tensor, y: Tensor | None, likelihood: Likelihood | None) -> N
         warn_if_rounded(x.detach(), precision_of(x), "train_x")
     if y is None:
         return
-    if isinstance(likelihood, (BernoulliLikelihood, SoftmaxLikelihood)) and y.size(-1) > 1 and (y.sum(-1) == 1).all():
-        raise ValueError("train_y is one-hot, but the likelihood takes a class label for each row. Pass y.argmax(-1).")
     observation_model_type(likelihood).checked_values(likelihood, y, "train_y")
+
+
+def _check_labels(y: Tensor | None, likelihood: Likelihood | None, output: Any) -> None:
+    """Refuse one-hot rows, unless a Bernoulli likelihood has an output of the model for each of their columns."""
+    if y is None or y.size(-1) == 1 or not isinstance(likelihood, (BernoulliLikelihood, SoftmaxLikelihood)):
+        return
+    values = output.mean if isinstance(output, MultivariateNormal) else output
+    has_one_output = isinstance(values, Tensor) and values.numel() == y.size(-2)
+    if (has_one_output or isinstance(likelihood, SoftmaxLikelihood)) and (y.sum(-1) == 1).all():
+        raise ValueError("train_y is one-hot, but the likelihood takes a class label for each row. Pass y.argmax(-1).")

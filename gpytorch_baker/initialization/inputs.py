@@ -39,8 +39,8 @@ def inducing_strategies(model: nn.Module) -> list[VariationalStrategyBase]:
     return [each for each in model.modules() if isinstance(each, free) and not isinstance(each, NNVariationalStrategy)]
 
 
-def initialize_parts(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None) -> None:
-    """Run the model once, setting each part from its inputs just before it first uses them."""
+def initialize_parts(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | None) -> Any:
+    """Run the model once, setting each part from its inputs just before it first uses them. Return its output."""
     targets = [y]  # emptied once a network has run: how y varies along untrained features says nothing
     actions: dict[nn.Module, Callable[[Tensor], None]] = {}
     for module in model.modules():
@@ -65,10 +65,10 @@ def initialize_parts(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | N
         for module, action in actions.items():
             stack.enter_context(_before_forward(module, action))
         if isinstance(model, kernels.Kernel):
-            model(*inputs).diagonal(dim1=-1, dim2=-2)
-        else:
-            has_own_rows = isinstance(getattr(model, "variational_strategy", None), NNVariationalStrategy)
-            run_kernels(model.forward(*inputs) if isinstance(model, ExactGP) or has_own_rows else model(*inputs))
+            return model(*inputs).diagonal(dim1=-1, dim2=-2)
+        has_own_rows = isinstance(getattr(model, "variational_strategy", None), NNVariationalStrategy)
+        run_kernels(output := model.forward(*inputs) if isinstance(model, ExactGP) or has_own_rows else model(*inputs))
+        return output
 
 
 @contextmanager

@@ -1,35 +1,40 @@
 """Which of a model's tensors hold the work of training, so that a new start does not replace them without a word."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._utils.checks import warn
-from .._utils.host import version_of
+from ..bridge import Bridge
 from ..draws import RandomModule
-
-_versions = WeakTensorKeyDictionary()  # of each parameter, when it last held nothing learned
+from ..variational.mixin import CopulaKLMixin
 
 
 class SavedState:
-    """A copy of a model's state, and which of its tensors an optimizer or a load has set.
+    """A copy of a model's state, and which of its tensors were trained or loaded.
 
-    A parameter counts its changes, but its copies do not. So all in a random module counts if that has been trained.
+    A parameter was if it has a gradient. Bridges and our strategies remember it for their whole model. Any other random
+    module speaks only for itself, since it may be a pretrained network in a new model.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.state = model, copy.deepcopy(model.state_dict())
-        self.parts = {name: part for name, part in model.named_modules() if isinstance(part, RandomModule)}
-        self.flags = [(part.is_trained, part._load_errors) for part in self.parts.values()]
-        self.fresh = {each for each in model.parameters() if version_of(each) == _versions.get(each, 0)}
-        owners = tuple(f"{name}.".lstrip(".") for name, part in self.parts.items() if part.is_trained)
+        self.parts: dict[str, Any] = {
+            name: part for name, part in model.named_modules() if isinstance(part, (RandomModule, CopulaKLMixin))
+        }
+        self.flags = [(part.is_trained, getattr(part, "_load_errors", ())) for part in self.parts.values()]
+        owners = tuple(
+            "" if isinstance(part, (Bridge, CopulaKLMixin)) else f"{name}.".lstrip(".")
+            for name, part in self.parts.items()
+            if part.is_trained
+        )
         self.learned = [
             name
             for name, value in model.state_dict(keep_vars=True).items()
             if isinstance(value, Tensor) and value.is_floating_point() and ".running_" not in name
-            if name.startswith(owners) or (isinstance(value, nn.Parameter) and value not in self.fresh)
+            if name.startswith(owners) or (isinstance(value, nn.Parameter) and value.grad is not None)
         ]
 
     def warn_of_loss(self) -> None:
@@ -45,9 +50,8 @@ class SavedState:
         self.model.load_state_dict(self.state)
         for part, flags in zip(self.parts.values(), self.flags, strict=True):
             part.is_trained, part._load_errors = flags
-        _versions.update({each: version_of(each) for each in self.fresh})
 
     def mark_started(self) -> None:
         for part in self.parts.values():
             part.is_trained, part._load_errors = False, ()
-        _versions.update({each: version_of(each) for each in self.model.parameters()})
+        self.model.zero_grad()

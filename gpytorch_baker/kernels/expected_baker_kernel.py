@@ -31,6 +31,7 @@ class NormalBridge(Bridge):
         if self.training and mean.requires_grad:
             self._monitor.watch_frequencies(mean)
             self.mark_used(mean)
+            self.note_training(mean)
         copula = self.copula
         rho = (
             copula.rho if isinstance(copula, GaussianCopula) else self.noise.select(self.pair_dim, 0) + self.stationary

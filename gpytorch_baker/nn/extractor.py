@@ -1,4 +1,3 @@
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from .._utils.protocols import inherits
 from .._utils.rows import takes_indices
 from ..draws import RandomModule, random_modules
 from . import architectures
-from .inducing import leading_row_statistics
+from .inducing import LeadingRowStatistics, leading_row_statistics
 from .spectral import SpectralBound
 from .stacked import StackedNetwork, can_stack
 from .staleness import InputScale, sources
@@ -51,7 +50,6 @@ class BatchNormExtractor(RandomModule):
     _trained_on: InputScale | None = None
     means: Tensor
     variances: Tensor
-    drawn: Tensor
 
     def __init__(
         self,
@@ -121,6 +119,11 @@ class BatchNormExtractor(RandomModule):
         return {name: layer for name, layer in self.network.named_modules() if isinstance(layer, BatchNorm)}
 
     @property
+    def drawn(self) -> Tensor:
+        """For each of :meth:`norm_layers`, whether it is not frozen. The buffer is real, so that it can be averaged."""
+        return self.__getattr__("drawn") > 0  # type: ignore[operator]
+
+    @property
     def max_draws(self) -> int:
         return self.num_draws
 
@@ -167,7 +170,8 @@ class BatchNormExtractor(RandomModule):
             self.network.get_submodule(name).eval()
         if names != self._frozen:
             with torch.inference_mode(False):
-                self._frozen, self.drawn = names, self.drawn.new_tensor([n not in names for n in self.norm_layers()])
+                self._frozen = names
+                self.register_buffer("drawn", self.means.new_tensor([n not in names for n in self.norm_layers()]))
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.note_frozen_layers()
@@ -298,11 +302,10 @@ class BatchNormExtractor(RandomModule):
             self._note_training_batch(rows[:num_data], layers)
         if num_data == len(rows):
             return self._run(self.network, rows, {})
-        leaving_out = functools.partial(leading_row_statistics, layers.values(), num_data, len(rows))
-        with leaving_out():
+        with LeadingRowStatistics(num_data, len(rows)):
             output = self._run(self.network, rows, {})
         if isinstance(output, Tensor):
-            reenter_in_backward(output, leaving_out)
+            reenter_in_backward(output, lambda: leading_row_statistics(layers.values(), num_data, len(rows)))
         return output
 
     @uncompiled
@@ -310,6 +313,7 @@ class BatchNormExtractor(RandomModule):
         self._set_frozen({name for name, layer in layers.items() if not layer.training})  # however they got there
         if self.spectral is not None:
             self.spectral.update(self.network)
+        self.note_training()
         if rows.is_floating_point():
             self._trained_on = InputScale.of(rows).after(self._trained_on)
 

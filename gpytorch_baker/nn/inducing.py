@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 def leading_row_statistics(layers: Iterable[nn.Module], num_data: int, num_rows: int) -> Iterator[None]:
     """Within a block, run these layers under :class:`LeadingRowStatistics`.
 
-    Each enters that mode itself, since a mode does not reach a forward pass that checkpointing repeats.
+    This is for a forward pass that checkpointing repeats, which a mode that was entered outside does not reach.
     """
     with ExitStack() as stack:
         for layer in layers:

@@ -1,5 +1,5 @@
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -7,7 +7,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, SubsetRandomSampler
 
 from .._utils.checks import check_count, warn
 from .._utils.host import BatchNorm, clear_caches, replicate
@@ -21,6 +21,8 @@ from .staleness import InputScale, is_enough, record_finished, warn_of_other_inp
 
 MIN_REFERENCE = 16  # random batches, to tell how much their means vary
 MAX_VARIANCE_RATIO = 3.0  # of other batches' means to those
+LOADER_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_size: int = 64, seed: int = 0) -> None:
@@ -66,7 +68,8 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
         extractor._input_ndim = recorder.extractor._input_ndim
     clear_caches(model)
     for extractor, recorder in zip(extractors, recorders, strict=True):
-        warn_of_other_inputs(extractor._trained_on, recorder.scale)
+        if not any(isinstance(modules[index], DROPOUTS) for index in recorder.upstream):  # which changes the scale
+            warn_of_other_inputs(extractor._trained_on, recorder.scale)
     warn_of_inducing_points(model)
     if (
         is_enough(extractors[0]._trained_on)
@@ -97,6 +100,8 @@ def _record(
     for inputs in itertools.islice(batches, count):
         for module in frequencies:
             module.redraw(new_seed(generator))
+        for recorder in recorders:
+            recorder.model_inputs = inputs
         _run(replica, inputs)
         for recorder in recorders:
             recorder.finish_draw()
@@ -106,14 +111,25 @@ def _record(
 def _record_loader(model: nn.Module, loader: DataLoader, count: int) -> list["_Recorder"]:
     """Use the loader's batches, unless it goes in order and they are no random samples, as when it is sorted."""
     recorders = _record(model, _loader_batches(model, loader), count, torch.default_generator)
-    if not (isinstance(loader.sampler, SequentialSampler) and loader.batch_size):
+    if (shuffled := _shuffled(loader)) is None:
         return recorders
-    shuffled = DataLoader(loader.dataset, loader.batch_size, shuffle=True, collate_fn=loader.collate_fn)
     reference = _record(model, _loader_batches(model, shuffled), max(count, MIN_REFERENCE), torch.default_generator)
     own, usual = (torch.cat([torch.stack(each.draws)[:, 0] for each in run], -1) for run in (recorders, reference))
     variance, mean = torch.var_mean(usual, 0)
     ratios = ((own - mean).square().mean(0) / variance)[variance > 0]
     return reference if ratios.mean() > MAX_VARIANCE_RATIO else recorders
+
+
+def _shuffled(loader: DataLoader) -> DataLoader | None:
+    """A loader of the same rows in a random order, if this one is known to go in a fixed one."""
+    batches: Any = loader.batch_sampler
+    rows = batches.sampler if type(batches) is BatchSampler else None
+    if not (
+        isinstance(rows, (SequentialSampler, Sequence)) or (isinstance(rows, DistributedSampler) and not rows.shuffle)
+    ):
+        return None
+    options = {name: getattr(loader, name) for name in LOADER_OPTIONS}
+    return DataLoader(loader.dataset, batches.batch_size, sampler=SubsetRandomSampler(list(rows)), **options)
 
 
 def warn_of_inducing_points(model: nn.Module) -> None:
@@ -168,6 +184,7 @@ def _loader_batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[T
 class _Recorder:
     """Puts a copy of an extractor on batch statistics, and notes those that its layers see."""
 
+    model_inputs: tuple[Tensor, ...]
     features: Tensor  # of the last batch
     scale: InputScale | None = None
 
@@ -184,14 +201,16 @@ class _Recorder:
         extractor.register_forward_hook(lambda _, __, output: setattr(self, "features", output))
         for layer, is_drawn in zip(self.layers, extractor.drawn.tolist(), strict=True):
             if is_drawn or layer.running_mean is None:
-                # So it uses its batch's statistics in eval mode, where a SyncBatchNorm waits for no other rank.
-                layer.running_mean = layer.running_var = None
+                layer.training, layer.track_running_stats = True, False
+                if isinstance(layer, nn.SyncBatchNorm):  # so it uses its own batch too, and waits for no other rank
+                    layer.training, layer.running_mean, layer.running_var = False, None, None
                 layer.register_forward_pre_hook(self._record)
 
     def _start(self, extractor: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         inducing = args[1] if len(args) > 1 else kwargs.get("inducing_inputs", kwargs.get("passengers"))
         if not self.has_run:
-            self.upstream = sorted(set(self.finished))
+            is_direct = args and any(args[0].data_ptr() == x.data_ptr() for x in self.model_inputs)
+            self.upstream = [] if is_direct else sorted(set(self.finished))
         if args and (rows := extractor._rows(args[0])).is_floating_point():
             self.scale = InputScale.of(rows).after(self.scale, least_weight=0)
         self.has_run = True

@@ -51,17 +51,17 @@ def exact_posterior(model: ExactGP) -> Posterior:
         else:
             iterative = ModelPosterior(model)
             if _is_dense(covariance):  # and not, say, a KeOps kernel
-                require_dense_memory(residual.shape, residual.device)
+                require_dense_memory(residual.shape, residual.device, MATRIX_BYTES * residual.element_size() // 8)
                 iterative.num_bytes = residual.nbytes * residual.size(-1)
             return iterative
     posterior.takes_turns = takes_turns
     return posterior
 
 
-def require_dense_memory(shape: Sequence[int], device: torch.device) -> None:
+def require_dense_memory(shape: Sequence[int], device: torch.device, entry_bytes: int = MATRIX_BYTES) -> None:
     """Raise unless the kernel matrices of ``batch_shape x n`` targets fit in memory."""
     require_memory(
-        MATRIX_BYTES * math.prod(shape) * shape[-1],
+        entry_bytes * math.prod(shape) * shape[-1],
         device,
         f"An exact GP on {shape[-1]:,} rows",
         'Use a NearestNeighborGP or a variational GP; in an estimator, route="auto".',
@@ -79,7 +79,8 @@ def _training_terms(model: Any) -> tuple[MultivariateNormal, Tensor, LinearOpera
     for x in model.train_inputs:
         check_tensor("The model's train_inputs", x)
     targets = model.train_targets
-    present = targets.nan_to_num(0, math.inf, -math.inf) if allows_missing(model.likelihood) else targets
+    may_miss = allows_missing(model.likelihood) or getattr(model, "has_checked_targets", False)
+    present = targets.nan_to_num(0, math.inf, -math.inf) if may_miss else targets
     check_tensor("The model's train_targets", present)
     prior = model.forward(*model.train_inputs)
     if targets.shape[-len(prior.event_shape) :] != prior.event_shape:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gpytorch.models import ExactGP
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -18,6 +19,12 @@ BATCH_SIZE = 512
 
 class RecomputedPosterior(Posterior):
     """Factorizes at each call and keeps nothing, so a model needs the memory of one draw. Give it all rows at once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        for part in model.modules():
+            if isinstance(part, ExactGP):  # its targets were checked under the settings of this moment
+                part.has_checked_targets = True
 
     def _run(self, action: Callable[[Any], Any]) -> Any:
         return action(posterior_of(replicate(self.model, share_tensors=True)))
@@ -44,7 +51,7 @@ class RecomputedPosterior(Posterior):
 def posteriors_within(max_bytes: float, models: Iterable[nn.Module], count: int) -> list[Posterior]:
     """A posterior for each of ``count`` copies of a model. They keep their factorizations if all of those fit."""
     models = iter(models)
-    first = posterior_of(model := next(models))
+    first = posterior_of(replicate(model := next(models), share_tensors=True))  # since it may change its model
     total, device = count * first.num_bytes, next(first.buffers(), next(first.parameters(), Tensor())).device
     if count == 1 or (total <= max_bytes and fits_in_memory(2 * total, device)):
         return [first, *map(posterior_of, models)]

@@ -49,6 +49,7 @@ class CopulaKLMixin(VariationalStrategyBase):
     """
 
     keeps_base_prediction = True
+    is_trained = False  # or loaded, since the last start from data
 
     def __init__(self, *args: Any, extractor: nn.Module | None = None, **kwargs: Any) -> None:
         if extractor is not None and not isinstance(extractor, nn.Module):
@@ -63,6 +64,10 @@ class CopulaKLMixin(VariationalStrategyBase):
     def _register_marker(self) -> None:
         self._marker = StrategyMarker(self)
         add_to_objectives(self, self._marker)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *args)
+        self.is_trained |= any(name.startswith(prefix) for name in state)
 
     def __getstate__(self) -> dict[str, Any]:
         return without_graphs(self.__dict__)
@@ -102,4 +107,6 @@ class CopulaKLMixin(VariationalStrategyBase):
     def kl_divergence(self) -> Tensor:
         self._marker.kl_was_read = True
         inducing, frequencies = self.kl_terms()
+        if inducing.requires_grad and not self.is_trained:
+            inducing.register_hook(lambda _: setattr(self, "is_trained", True))
         return inducing + frequencies
