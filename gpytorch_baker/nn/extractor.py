@@ -121,7 +121,7 @@ class BatchNormExtractor(RandomModule):
     @property
     def drawn(self) -> Tensor:
         """For each of :meth:`norm_layers`, whether it is not frozen. The buffer is real, so that it can be averaged."""
-        return self.__getattr__("drawn") > 0  # type: ignore[operator]
+        return torch.gt(self.__getattr__("drawn"), 0)  # type: ignore[arg-type]
 
     @property
     def max_draws(self) -> int:

@@ -6,6 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
+from scipy.stats import chi2
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, SubsetRandomSampler
 
@@ -20,7 +21,7 @@ from .extractor import BatchNormExtractor
 from .staleness import InputScale, is_enough, record_finished, warn_of_other_inputs
 
 MIN_REFERENCE = 16  # random batches, to tell how much their means vary
-MAX_VARIANCE_RATIO = 3.0  # of other batches' means to those
+SIGNIFICANCE = 1e-3
 LOADER_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
@@ -68,7 +69,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
         extractor._input_ndim = recorder.extractor._input_ndim
     clear_caches(model)
     for extractor, recorder in zip(extractors, recorders, strict=True):
-        if not any(isinstance(modules[index], DROPOUTS) for index in recorder.upstream):  # which changes the scale
+        if not any(isinstance(modules[index], DROPOUTS) for index in recorder.earlier):  # which changes the scale
             warn_of_other_inputs(extractor._trained_on, recorder.scale)
     warn_of_inducing_points(model)
     if (
@@ -117,7 +118,8 @@ def _record_loader(model: nn.Module, loader: DataLoader, count: int) -> list["_R
     own, usual = (torch.cat([torch.stack(each.draws)[:, 0] for each in run], -1) for run in (recorders, reference))
     variance, mean = torch.var_mean(usual, 0)
     ratios = ((own - mean).square().mean(0) / variance)[variance > 0]
-    return reference if ratios.mean() > MAX_VARIANCE_RATIO else recorders
+    # The channels may all be one signal, so only the batches count as degrees of freedom.
+    return reference if chi2.sf(count * ratios.mean().item(), count) < SIGNIFICANCE else recorders
 
 
 def _shuffled(loader: DataLoader) -> DataLoader | None:
@@ -210,7 +212,8 @@ class _Recorder:
         inducing = args[1] if len(args) > 1 else kwargs.get("inducing_inputs", kwargs.get("passengers"))
         if not self.has_run:
             is_direct = args and any(args[0].data_ptr() == x.data_ptr() for x in self.model_inputs)
-            self.upstream = [] if is_direct else sorted(set(self.finished))
+            self.earlier = sorted(set(self.finished))
+            self.upstream = [] if is_direct else self.earlier
         if args and (rows := extractor._rows(args[0])).is_floating_point():
             self.scale = InputScale.of(rows).after(self.scale, least_weight=0)
         self.has_run = True
