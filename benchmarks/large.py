@@ -139,6 +139,7 @@ class NetworkField(BaKerField):
 
 
 WITHOUT = {"no warp": slice(-4), "no amplitude": slice(-4, -2), "no noise": slice(-2, -1), "no mean": slice(-1, None)}
+ABLATED = (*SOURCES, "elevators, 3500")
 VARIANTS = ("default", "no field", *WITHOUT, "point estimates", "tied pairs", "MLP")
 METHODS: dict[str, Callable[..., Predict]] = {
     "BaKerGP": ours,
@@ -195,9 +196,11 @@ def score(name: str, method: str, seed: int) -> Result:
 
 
 def ablate(name: str, variant: str) -> Result:
-    """On validation rows of the first split."""
+    """On validation rows of the first split. A name such as ``"elevators, 3500"`` trains on that many rows."""
+    name, _, count = name.partition(", ")
     parts = load(name, 0)
     train, (x, y), _ = standardized(parts)
+    train = [part[: int(count) if count else None] for part in train]
     rows, model = np.random.default_rng(0).permutation(len(y))[:MAX_VALIDATION_ROWS], Ablated(random_state=0)
     model.variant, unit = variant, parts[0][1].std() if name == "satellite" else 1.0
     return measure(lambda: model.fit(*train).predict_distribution, x[rows], y[rows], unit)
@@ -242,7 +245,7 @@ def report(store: Store) -> str:
     keys, map_keys = ("rmse", "nll", "coverage"), ("mae", "rmse", "crps", "interval", "coverage")
     tables = [[m, *(entry(score_cells(name, m), *keys) for name in TABLES)] for m in METHODS]
     satellite = [[m, entry(score_cells("satellite", m), *map_keys)] for m in METHODS]
-    ablation = [[v, *(entry([cells_of(ablate, name=n, variant=v)], *keys[:2]) for n in SOURCES)] for v in VARIANTS]
+    ablation = [[v, *(entry([cells_of(ablate, name=n, variant=v)], *keys[:2]) for n in ABLATED)] for v in VARIANTS]
     sizes = [
         [
             f"{n:,}",
@@ -258,7 +261,7 @@ def report(store: Store) -> str:
         [
             table(["RMSE / NLL / coverage, time to fit + to predict", *TABLES], tables),
             table(["satellite", "MAE / RMSE / CRPS / interval score / coverage, time"], satellite),
-            table(["Validation RMSE / NLL, time", *SOURCES], ablation),
+            table(["Validation RMSE / NLL, time", *ABLATED], ablation),
             table(["Rows", "Seed", "RMSE / NLL / coverage, time", "Peak MB"], sizes),
         ]
     )
@@ -272,7 +275,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     cells = {
         "scores": [cell for method in METHODS for name in SOURCES for cell in score_cells(name, method)],
-        "ablation": [cells_of(ablate, name=name, variant=variant) for name in SOURCES for variant in VARIANTS],
+        "ablation": [cells_of(ablate, name=name, variant=variant) for name in ABLATED for variant in VARIANTS],
         "sizes": [cell for n in SIZES for cell in size_cells(n)],
     }.get(options.command, [])
     failed = run([cell for cell in cells if options.only in cell.name], results)
