@@ -119,7 +119,7 @@ class Estimator(BaseEstimator):
                 (learner.noise.detach() if rows.noise is None else rows.noise.mean(0)).double().cpu()
             )
         if training.needs_calibration:
-            self._predictor.calibrate(training.best.validation, rows)
+            self._predictor.calibrate(training.best.validation, rows, learner.overfits or self.kl_weight_ >= 1)
         elif learner.route == "neighbors":
             self._predictor.widen(rows.size)
         if learner.needs_support:

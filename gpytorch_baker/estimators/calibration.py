@@ -102,12 +102,17 @@ def calibrate_classes(validation: ValidationResult | None) -> Correction:
     return Correction(inverse_temperature=(validation.log_posterior.softmax(0) @ LOG_FACTORS).exp().item())
 
 
-def calibrate_regression(validation: ValidationResult | None, latent: Moments, rows: Rows, num_rows: int) -> Correction:
-    """The correction of a regressor with these moments at ``rows``, a sample of its ``num_rows`` training rows."""
+def calibrate_regression(
+    validation: ValidationResult | None, latent: Moments, rows: Rows, num_rows: int, may_narrow: bool = True
+) -> Correction:
+    """The correction of a regressor with these moments at ``rows``, a sample of its ``num_rows`` training rows.
+
+    :param may_narrow: False for a tempered GP, whose spread is less than Bayes' rule gives already.
+    """
     spreads, noises, rows = [], [], rows.to(torch.device("cpu"), torch.float64)
     for target, (error, variance) in enumerate(_errors(latent, rows, FITTED_TO_TRAINING / num_rows)):
         log_posterior = _log_prior(LOG_SPREADS) if validation is None else validation.log_posterior[target]
-        excess = (error / variance).mean(-1)
+        excess = (error / variance).mean(-1).where((LOG_SPREADS >= 0) | may_narrow, math.inf)
         is_possible = excess <= excess.min().clamp_min(1)
         posterior = log_posterior.where(is_possible, -math.inf).flatten().softmax(0).view_as(is_possible)
         spreads.append((posterior * (2 * LOG_SPREADS).exp()).sum().sqrt())

@@ -72,7 +72,7 @@ class Predictor:
             state["correction"] = state["correction"]._replace(smoothing=state.pop("smoothing"))
         vars(self).update(state)
 
-    def calibrate(self, validation: ValidationResult | None, rows: Rows) -> None:
+    def calibrate(self, validation: ValidationResult | None, rows: Rows, may_narrow: bool) -> None:
         """Set the correction. Its noise replaces one that all training ``rows`` share, and adds to a field's."""
         if rows.num_classes:
             self.correction = calibrate_classes(validation)
@@ -82,7 +82,7 @@ class Predictor:
         prediction = self.frozen.predict(x if self.inputs is None else x.double())
         if self.noise_model is not None:
             sample = sample._replace(noise=noise_of(prediction).mean(0))
-        self.correction = calibrate_regression(validation, outputs_last(prediction), sample, rows.size)
+        self.correction = calibrate_regression(validation, outputs_last(prediction), sample, rows.size, may_narrow)
         if self.noise_model is not None:
             self.added_noise, self.correction = self.correction.noise, self.correction._replace(noise=0.0)
             self.noise = self.mean_noise(rows) + self.added_noise
