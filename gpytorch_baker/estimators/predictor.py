@@ -85,7 +85,8 @@ class Predictor:
         self.correction = calibrate_regression(validation, outputs_last(prediction), sample, rows.size, may_narrow)
         if self.noise_model is not None:
             self.added_noise, self.correction = self.correction.noise, self.correction._replace(noise=0.0)
-            self.noise = self.mean_noise(rows) + self.added_noise
+            assert self.noise is not None
+            self.noise = self.noise + self.added_noise
         elif rows.noise is None:
             self.noise, self.correction = torch.as_tensor(self.correction.noise), self.correction._replace(noise=0.0)
 
@@ -163,14 +164,14 @@ class Predictor:
     ) -> Tensor:
         """Joint samples of a regression, ``count x n x T``, under the draws of ``predict``."""
         assert self.targets is not None
-        rows = self.tensor(x)
-        raw = outputs_last(prediction := self.frozen.predict(rows))
+        rows, frozen = self.tensor(x), self.frozen
+        raw = outputs_last(prediction := frozen.predict(rows))
         latent, spread = self.correction.apply(raw), self.correction.spread
         draws = torch.randint(len(raw.mean), (count,), generator=generator)
         joint, independent = torch.randn(2, count, *raw.mean.shape[1:], dtype=torch.float64, generator=generator)
         for block, white in zip(rows.split(SAMPLE_BLOCK), joint.split(SAMPLE_BLOCK, 1), strict=True):
             used = draws.unique().tolist()
-            for draw, covariance in zip(used, self.frozen.draw_covariances(block, used), strict=True):
+            for draw, covariance in zip(used, frozen.draw_covariances(block, used), strict=True):
                 white[draws == draw] = _correlate(covariance, white[draws == draw])
         center, scale = map(torch.tensor, self.targets[:2])
         weights = torch.randn(count, len(raw.mean), dtype=torch.float64, generator=generator)

@@ -118,8 +118,9 @@ def training_rows(
     weight = likelihood_powers(weight, group, "observations" if num_classes else repeats)
     inputs = targets = None
     if as_model_input is None:
-        warn_if_rounded(torch.from_numpy(x.astype(np.float64)), torch.from_numpy(eps), "X")
-        inputs = Units.of_inputs(x.astype(np.float64), weight, eps)
+        table = x.astype(np.float64)
+        warn_if_rounded(torch.from_numpy(table), torch.from_numpy(eps), "X")
+        inputs = Units.of_inputs(table, weight, eps)
         as_model_input = inputs.standardize
     if not num_classes:
         if noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():

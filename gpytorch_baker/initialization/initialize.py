@@ -124,9 +124,8 @@ def _initialize_members(model: IndependentModelList, x: Any, y: Any, overwrite: 
 def _check_data(x: Tensor, y: Tensor | None, likelihood: Likelihood | None) -> None:
     if x.dim() == 2 and x.is_floating_point():
         warn_if_rounded(x.detach(), precision_of(x), "train_x")
-    if y is None:
-        return
-    observation_model_type(likelihood).checked_values(likelihood, y, "train_y")
+    if y is not None:
+        observation_model_type(likelihood).checked_values(likelihood, y, "train_y")
 
 
 def _check_labels(y: Tensor | None, likelihood: Likelihood | None, output: Any) -> None:

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import gpytorch
 import torch
@@ -71,24 +72,16 @@ def initialize_parts(model: nn.Module, inputs: tuple[Tensor, ...], y: Tensor | N
         return output
 
 
-@contextmanager
-def _before_forward(module: nn.Module, action: Callable[[Tensor], None]) -> Iterator[None]:
+def _before_forward(module: nn.Module, action: Callable[[Tensor], None]) -> AbstractContextManager[Any]:
     """Call ``action`` on the first input of ``module``. Hooks would not do: GPyTorch's modules skip them."""
-    forward, own = module.forward, vars(module).get("forward")
-    pending = [action]
+    forward, pending = module.forward, [action]
 
     def intercept(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if pending:
             pending.pop()(x)
         return forward(x, *args, **kwargs)
 
-    vars(module)["forward"] = intercept
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
+    return patch.object(module, "forward", intercept)
 
 
 def _initialize_own(module: Any, targets: list[Tensor | None], x: Tensor) -> None:

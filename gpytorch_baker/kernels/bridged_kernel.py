@@ -62,9 +62,7 @@ class BridgedKernel(Kernel):
         )
         self.num_dims = num_dims
         self.register_buffer("center", torch.zeros(*self.batch_shape, 1, num_dims))
-        self.register_buffer(
-            "initialized", torch.zeros(self.batch_shape)
-        )  # no bool, which AveragedModel cannot average
+        self.register_buffer("initialized", torch.zeros(self.batch_shape))  # AveragedModel cannot average a bool
         self._scale_is_checked = False
 
     @property

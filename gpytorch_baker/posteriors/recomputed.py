@@ -1,6 +1,6 @@
 """Posteriors that are too large to keep for every draw."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from gpytorch.models import ExactGP
@@ -26,15 +26,16 @@ class RecomputedPosterior(Posterior):
             if isinstance(part, ExactGP):  # its targets were checked under the settings of this moment
                 part.has_checked_targets = True
 
-    def _run(self, action: Callable[[Any], Any]) -> Any:
-        return action(posterior_of(replicate(self.model, share_tensors=True)))
+    def _build(self) -> Posterior:
+        return posterior_of(replicate(self.model, share_tensors=True))
 
     def forward(self, *inputs: Tensor) -> Moments:
+        posterior = self._build()
         chunks = zip(*(x.split(BATCH_SIZE, row_dim(self.model, inputs[0])) for x in inputs), strict=True)
-        return self._run(lambda posterior: combine([posterior(*chunk) for chunk in chunks]))
+        return combine([posterior(*chunk) for chunk in chunks])
 
     def covariance(self, *inputs: Tensor) -> LinearOperator:
-        return self._run(lambda posterior: posterior.covariance(*inputs))
+        return self._build().covariance(*inputs)
 
     def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> Posterior:
         raise RuntimeError(
