@@ -14,6 +14,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import torch
 from filelock import FileLock
 from sklearn.datasets import load_svmlight_file
@@ -63,6 +64,12 @@ def table(relative: str) -> tuple[Tensor, Tensor]:
     """The inputs and the last column of a CSV file with a header line, in float64."""
     values = torch.from_numpy(np.loadtxt(locate(f"{relative}.csv"), delimiter=",", skiprows=1))
     return values[:, :-1], values[:, -1]
+
+
+def frame(name: str) -> pd.DataFrame:
+    """One of the tables in ``frames``, as ``read_csv`` gives it, with a column ``time`` parsed."""
+    path = locate(f"frames/{name}.csv" + (".gz" if name in ("bikes", "diamonds") else ""))
+    return pd.read_csv(path, parse_dates=["time"] if name == "bikes" else None)
 
 
 def standardize(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:

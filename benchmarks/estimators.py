@@ -9,11 +9,12 @@ from typing import Any
 
 import gpytorch
 import numpy as np
+import pandas as pd
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 from scipy import stats
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.datasets import make_friedman1
+from sklearn.datasets import load_digits, load_wine, make_friedman1
 from sklearn.ensemble import (
     ExtraTreesClassifier,
     ExtraTreesRegressor,
@@ -21,8 +22,7 @@ from sklearn.ensemble import (
     HistGradientBoostingRegressor,
 )
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.svm import SVC
 
 from gpytorch_baker import Prediction, estimators, initialize_from_data, predict
@@ -36,17 +36,28 @@ from .papers.tabular import REGRESSION as REGRESSION_TABLES
 from .report import RESULTS
 
 REGRESSION = (*REGRESSION_TABLES, "mcycle")
+MANY_CLASSES = ("digits", "cultivars", "wine-red-classes", "wine-white-classes", "cut")
 OURS = ("BaKerGP", "BaKerNet", "DKLBN")
 METHODS = dict.fromkeys(CLASSIFICATION, (*OURS, "SVC", "Logistic", "Boosting", "ExtraTrees"))
+METHODS |= dict.fromkeys(MANY_CLASSES, ("BaKerGP", "SVC", "Logistic", "Boosting", "ExtraTrees"))
 METHODS |= dict.fromkeys(REGRESSION, (*OURS, "Matern GP", "Boosting", "ExtraTrees"))
 NUM_SPLITS, MAX_TRAIN, MAX_TEST = 5, 1500, 3000
 SIZES = (1500, 10_000, 100_000)
 
 
+def columns(name: str) -> tuple[Any, Any]:
+    """``cultivars`` is scikit-learn's wine set. ``cut`` is that of the diamonds, from their seven numeric columns."""
+    if name in ("digits", "cultivars"):
+        return (load_digits if name == "digits" else load_wine)(return_X_y=True)
+    if name == "cut":
+        frame = data.frame("diamonds")
+        return frame.select_dtypes("number"), pd.factorize(frame["cut"])[0]
+    return data.table("series/mcycle") if name == "mcycle" else data.tabular(name.removesuffix("-classes"))
+
+
 def load(name: str, seed: int) -> data.Split:
     """Four fifths of the distinct rows, or 1,500, to train on, in their own units."""
-    columns = data.table("series/mcycle") if name == "mcycle" else data.tabular(name)
-    rows = np.unique(torch.column_stack(columns).numpy(), axis=0)
+    rows = np.unique(np.column_stack(columns(name)), axis=0)
     rows = torch.from_numpy(rows[np.random.default_rng(seed).permutation(len(rows))])
     count = min(MAX_TRAIN, int(0.8 * len(rows)))
     train, test = rows[:count], rows[count : count + MAX_TEST]
@@ -87,8 +98,21 @@ def tuned(method: str, x: np.ndarray, y: np.ndarray, is_regression: bool) -> Any
         "ExtraTrees": (trees(100, max_features=0.5, random_state=0), {"min_samples_leaf": [1, 3, 8]}),
     }[method]
     scoring = "neg_mean_squared_error" if is_regression else "roc_auc" if method == "SVC" else "neg_log_loss"
+    if method == "SVC" and len(np.unique(y)) > 2:  # Platt's scaling of each pair of classes, coupled by libsvm
+        best = GridSearchCV(model, grid, cv=3).fit(x, y).best_estimator_
+        return best.set_params(probability=True, random_state=0).fit(x, y)
+    if not is_regression and len(np.unique(y)) > 2:  # a fold may lack a rare class
+        scoring, splits = lambda fit, x, y: -class_scores(fit, x, y)["nll"], KFold(3)
+        return GridSearchCV(model, grid, scoring=scoring, cv=splits).fit(x, y).best_estimator_
     best = GridSearchCV(model, grid, scoring=scoring, cv=3).fit(x, y).best_estimator_
     return CalibratedClassifierCV(best, ensemble=False).fit(x, y) if method == "SVC" else best
+
+
+def class_scores(model: Any, x: np.ndarray, y: np.ndarray) -> Result:
+    """No probability counts as less than 1e-4, since a forest can say 0, and a class may be missing in training."""
+    probs = model.predict_proba(x).astype(float).clip(1e-4, 1 - 1e-4)
+    of_labels = (probs * (y[:, None] == model.classes_)).sum(1).clip(1e-4) / probs.sum(1)
+    return {"nll": float(-np.log(of_labels).mean()), "accuracy": float(np.mean(model.classes_[probs.argmax(1)] == y))}
 
 
 def score(name: str, method: str, seed: int) -> Result:
@@ -103,14 +127,12 @@ def score(name: str, method: str, seed: int) -> Result:
         prediction = matern_gp(split)
     elif method in OURS:
         model = ours(method, is_regression, seed).fit(x, y)
-        prediction = model.predict_distribution(test_x)
+        prediction = model.predict_distribution(test_x) if is_regression else None
         result |= {"kl_weight": model.kl_weight_, "steps": model.n_iter_}
     else:
         model, prediction = tuned(method, x, y, is_regression), None
     if not is_regression:
-        probs = model.predict_proba(test_x).astype(float).clip(1e-4, 1 - 1e-4)  # a forest can say 0
-        probs /= probs.sum(1, keepdims=True)
-        return result | {"nll": log_loss(test_y, probs), "accuracy": float(np.mean(probs.argmax(1) == test_y))}
+        return result | class_scores(model, test_x, test_y)
     mean = model.predict(test_x) if prediction is None else prediction.mean.numpy()
     result["rmse"] = float(np.mean((mean - test_y) ** 2) ** 0.5 / unit)
     if prediction is not None:
@@ -161,10 +183,12 @@ def report(store: Store) -> str:
 
     methods = METHODS[CLASSIFICATION[0]]
     ranked = [method for method in methods if method not in OURS[1:]]
-    losses = np.array([[values(name, method, "nll").mean() for name in CLASSIFICATION] for method in ranked])
+    names = (*CLASSIFICATION, *MANY_CLASSES)
+    losses = np.array([[values(name, method, "nll").mean() for name in names] for method in ranked])
     ranks = dict(zip(ranked, stats.rankdata(losses, axis=0).mean(1), strict=True))
-    rows = [[m, *means(CLASSIFICATION, m, ("accuracy", "nll")), ranks.get(m, "")] for m in methods]
-    tables.append(table(["Accuracy / NLL", *CLASSIFICATION, "Mean rank in NLL"], rows))
+    rows = [[name, *(means((name,), method, ("accuracy", "nll"))[0] for method in methods)] for name in names]
+    rows.append(["Mean rank in NLL", *(f"{ranks[method]:.2f}" if method in ranks else "" for method in methods)])
+    tables.append(table(["Accuracy / NLL", *methods], rows))
 
     groups = [[time_cell(method, task, n) for n in SIZES] for method in OURS for task in (True, False)]
     rows = [
