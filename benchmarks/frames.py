@@ -126,7 +126,8 @@ def mean_and_quantiles(
     x, test, text = for_trees(x, test)
     if method == "CatBoost":
         center, scale = y.mean(), y.std()
-        mean, variance = catboost(x, (y - center) / scale, text, "RMSEWithUncertainty").predict(test).T
+        model = catboost(x, (y - center) / scale, text, "RMSEWithUncertainty")
+        mean, variance = model.predict(test, prediction_type="RMSEWithUncertainty").T
         quantiles = center + scale * stats.norm.ppf(LEVELS, mean[:, None], variance[:, None] ** 0.5)
         return catboost(x, y, text, "RMSE").predict(test), quantiles
     model = boosting(x, y, text, "poisson" if is_count else "squared_error")

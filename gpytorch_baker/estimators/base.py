@@ -7,23 +7,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_random_state
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.utils import check_array, check_random_state, check_X_y
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .. import settings
-from .._utils.checks import check_count, check_kl_weight, check_option, check_positive, warn
+from .._utils.checks import check_count, check_kl_weight, check_option, check_positive, check_unmasked, warn
 from .._utils.precision import full_precision
 from .._utils.seeds import generator_for, new_seed, seeded
 from ..bridge.kl_term import KLMarker
 from ..prediction import Prediction
-from .arrays import as_numpy, precisions
+from .arrays import as_inputs, as_numpy, precisions
+from .columns import CATEGORIES, Column, learn_columns, read_columns
+from .encoding import Encoding, Table
+from .importances import importances
 from .learner import Learner
 from .predictor import Predictor
-from .rows import Rows, training_rows
+from .rows import Rows, Targets, training_rows
+from .serving import FrozenEstimator
+from .targets import read_targets
 from .training import Training
 from .units import Units
 
@@ -41,20 +46,23 @@ class Estimator(BaseEstimator):
     random_state: Any
     repeated_rows = "auto"
     _dtype = torch.float32
+    _knows_seasons = False
+    _columns: list[Column] | None = None  # of a table, since release 0.3
 
     def _learner(self, rows: Rows) -> Learner:
         """A model for these rows, on the CPU, started from the data."""
         raise NotImplementedError
 
-    def _encode(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> tuple[Any, ...]:
-        """The checked inputs, targets, weights and known noise, and the number of classes (0 for regression)."""
+    def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+        """The other arguments of ``fit``, checked against the inputs ``x``."""
         raise NotImplementedError
 
-    def _array_options(self) -> dict[str, Any]:
-        return {"dtype": np.float64}
+    def _is_table(self, num_dims: int) -> bool:
+        """Whether inputs of this many dimensions are columns to encode and standardize."""
+        return True
 
-    def _is_table(self, x: np.ndarray) -> bool:
-        """Whether the inputs are columns to standardize."""
+    def _takes_any_width(self) -> bool:
+        """Whether the model is built for the features, so that a column may give several."""
         return True
 
     def _as_model_input(self, x: np.ndarray) -> np.ndarray:
@@ -65,7 +73,9 @@ class Estimator(BaseEstimator):
         before = dict(vars(self))
         try:
             seed = _seed_of(self.random_state)
-            data = self._encode(X := as_numpy("X", X), as_numpy("y", y), sample_weight, noise)
+            X, y = validate_data(self, as_inputs(X), as_numpy("y", y), skip_check_array=True)
+            x, table = self._training_inputs(X)
+            targets = self._targets(x, y, sample_weight, noise)
             torch.empty((), device=self.device)  # a generator is only seeded once its device is in use
             with (
                 _cpu_by_default(),
@@ -75,19 +85,24 @@ class Estimator(BaseEstimator):
                 full_precision(),
                 settings.auto_redraw(True),
             ):
-                self._train(precisions(X), *data)
+                self._train(x, targets, table)
         except BaseException:
             self.__dict__ = before
             raise
         return self
 
-    def _train(
-        self, eps: np.ndarray, x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: Any, num_classes: int
-    ) -> None:
+    def _training_inputs(self, X: Any) -> tuple[np.ndarray, Table | None]:
+        if not self._is_table(len(X.shape)):
+            x = _as_array(X, self)
+            self._input_shape, self._columns = x.shape[1:], None
+            return self._as_model_input(x), None
+        self._columns, x = learn_columns(X)
         self._input_shape = x.shape[1:]
-        as_model_input = None if self._is_table(x) else self._as_model_input
+        return x, Table(self._columns, precisions(X), self._takes_any_width(), self._knows_seasons)
+
+    def _train(self, x: np.ndarray, data: Targets, table: Table | None) -> None:
         repeats = check_option("repeated_rows", self.repeated_rows, ("auto", "observations", "copies"))
-        rows, inputs, targets = training_rows(x, y, weight, noise, num_classes, as_model_input, eps, repeats)
+        rows, inputs, targets = training_rows(x, data, table, repeats)
         rows = rows.to(torch.device("cpu"), self._dtype)
         learner = self._configured(self._learner(rows))
         is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
@@ -103,24 +118,24 @@ class Estimator(BaseEstimator):
             warn("Training was interrupted at its very end. Finishing; a second Ctrl-C discards the fit.")
             self._finish(training, inputs, targets)
 
-    def _finish(self, training: Training, inputs: Units | None, targets: Units | None) -> None:
+    def _finish(self, training: Training, inputs: Encoding | None, targets: Units | None) -> None:
         learner, rows = training.result(), training.rows
         self.model_, self.route_ = learner.model, learner.route
         self.kl_weight_, self.kl_weight_scores_ = training.best.kl_weight, training.kl_scores
         self.n_iter_, self.loss_curve_ = training.steps, training.losses
-        likelihood = learner.likelihood.cpu() if rows.num_classes else None
+        likelihood = learner.likelihood.cpu() if rows.num_classes or rows.likelihood else None
         self._predictor = Predictor(learner.model, likelihood, learner.num_draws, new_seed(), inputs, targets)
         self._predictor.noise_model = learner.noise_model
         self._predictor.uses_medians = learner.uses_medians and self.num_draws is None
         if learner.noise_model is not None:
             self._predictor.noise = self._predictor.mean_noise(rows)
-        elif not rows.num_classes:
+        elif likelihood is None:
             self._predictor.noise = (
                 (learner.noise.detach() if rows.noise is None else rows.noise.mean(0)).double().cpu()
             )
         if training.needs_calibration:
             self._predictor.calibrate(training.best.validation, rows, learner.overfits or self.kl_weight_ >= 1)
-        elif learner.route == "neighbors":
+        elif learner.route == "neighbors" and likelihood is None:
             self._predictor.widen(rows.size)
         if learner.needs_support:
             self._predictor.find_support(rows)
@@ -141,21 +156,63 @@ class Estimator(BaseEstimator):
 
     def _inputs(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = as_numpy("X", X)
+        X = as_inputs(X)
         if len(self._input_shape) > 1:  # scikit-learn would speak of features
-            self._check_shape(np.shape(X))
-        x = validate_data(self, X, reset=False, **self._array_options())
+            self._check_shape(X.shape)
+        if len(X.shape) < 2:
+            check_array(X, dtype=None, ensure_all_finite=False)  # its error says how to reshape
+        validate_data(self, X, reset=False, skip_check_array=True)
+        x = _as_array(X, self) if self._columns is None else read_columns(X, self._columns)
         self._check_shape(x.shape)
         if self._predictor.inputs is None:
             return self._as_model_input(x)
         self._predictor.inputs.warn_if_coarse(precisions(X))
         return x
 
-    def model_inputs(self, X: Any) -> Tensor:
-        """``X`` as ``model_`` takes it: in standard units, and with its dtype and device."""
+    def numeric_inputs(self, X: Any) -> Tensor:
+        """``X`` as the module of :meth:`freeze` takes it: for a table, a float64 column for each of its own.
+
+        A category is the index of its level in ``categories_``, a date the seconds since 1970 (in UTC if it has a time
+        zone), and a duration its seconds. What is missing, or was not seen in training, is NaN.
+        """
         x = self._inputs(X)
-        rows = self._predictor.tensor(x)
+        return self._predictor.tensor(x)
+
+    def model_inputs(self, X: Any) -> Tensor:
+        """``X`` as ``model_`` takes it: encoded, in standard units, and with its dtype and device."""
+        x = self.numeric_inputs(X)
+        with _cpu_by_default():
+            rows = self._predictor.features(x).to(next(self.model_.parameters()).device)
         return rows.to(self._dtype) if rows.is_floating_point() else rows
+
+    def freeze(self) -> FrozenEstimator:
+        """A torch module from :meth:`numeric_inputs` to the predictions, for ``torch.export`` and ONNX."""
+        check_is_fitted(self)
+        with _cpu_by_default():
+            classes = torch.eye(len(self.classes_), dtype=torch.float64)[self._seen] if is_classifier(self) else None
+            shape = (
+                self._as_model_input(np.zeros((1, *self._input_shape))).shape[1:]
+                if self._predictor.inputs is None
+                else self._input_shape
+            )
+            return FrozenEstimator(self._predictor, shape, classes)
+
+    @property
+    def categories_(self) -> dict[Any, tuple[Any, ...]]:
+        """For each column of categories, by its name or else its index, the levels that the model knows."""
+        check_is_fitted(self)
+        return {column.name: column.levels for column in self._columns or () if column.kind == CATEGORIES}
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """For each column of ``X``, its share of how much the prediction changes when a column takes another row's value."""
+        check_is_fitted(self)
+        if self._columns is None:
+            raise AttributeError(
+                "feature_importances_ needs a fit to a table by this release. Use permutation_importance."
+            )
+        with _cpu_by_default():
+            return importances(self._predictor, len(self._columns))
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if shape[1:] != self._input_shape:
@@ -165,8 +222,15 @@ class Estimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_predictor")
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
 
 class Regressor(RegressorMixin, Estimator):
+    likelihood: Any = "gaussian"
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Any:
         """Train on ``X`` and ``y`` (``n``, or ``n x T``). If this raises, an earlier fit stays as it was.
 
@@ -177,13 +241,14 @@ class Regressor(RegressorMixin, Estimator):
         """
         return self._fit(X, y, sample_weight, noise)
 
-    def _encode(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> tuple[Any, ...]:
-        x, y = validate_data(
-            self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=2, **self._array_options()
-        )
+    def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+        y = check_X_y(
+            np.empty((len(x), 1), bool), y, multi_output=True, y_numeric=True, ensure_min_samples=2, estimator=self
+        )[1]
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
-        self.n_outputs_ = y.shape[1]
-        return x, y, _weights(sample_weight, len(x)), self._known(noise, len(x)), 0
+        self.n_outputs_, weight = y.shape[1], _weights(sample_weight, len(x))
+        y, likelihood = read_targets(self.likelihood, y, noise is not None)
+        return Targets(y, weight, self._known(noise, len(x)), likelihood=likelihood)
 
     def _known(self, noise: Any, num_rows: int) -> np.ndarray | None:
         if noise is None:
@@ -195,35 +260,65 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError("noise is a variance, so it must be finite and not negative. Square a standard deviation.")
         return np.broadcast_to(noise[:, None] if noise.ndim == 1 else noise, shape).copy()
 
-    def _finish(self, training: Training, inputs: Units | None, targets: Units | None) -> None:
+    def _finish(self, training: Training, inputs: Encoding | None, targets: Units | None) -> None:
         super()._finish(training, inputs, targets)
-        assert targets is not None and self._predictor.noise is not None
+        assert targets is not None
+        predictor = self._predictor
+        predictor.takes_log = isinstance(self.likelihood, str) and self.likelihood == "lognormal"
         self.y_center_, self.y_scale_ = targets.center.squeeze()[()], targets.scale.squeeze()[()]
-        self.noise_ = self._predictor.noise.numpy().squeeze()[()] * self.y_scale_**2
+        self.noise_ = None if predictor.noise is None else predictor.noise.numpy().squeeze()[()] * self.y_scale_**2
+        self.likelihood_ = predictor.likelihood
+
+    def _test_noise(self, noise: Any, num_rows: int) -> Tensor | None:
+        if noise is not None and (self._predictor.likelihood is not None or self._predictor.takes_log):
+            raise ValueError('noise= is for likelihood="gaussian". Leave it out.')
+        return None if noise is None else torch.tensor(self._known(noise, num_rows))
 
     def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`, in the units of ``y``.
+
+        With a count or a log-normal likelihood its latent function, and so its ``mean``, is a logarithm.
 
         :param noise: The known noise variance of these rows, as for :meth:`fit`. Default: the learned noise, or
             the mean of the known one.
         """
         x = self._inputs(X)
         with _cpu_by_default():
-            return self._predictor.predict(x, self._known(noise, len(x)))
+            return self._predictor.predict(x, self._test_noise(noise, len(x)))
 
+    @torch.no_grad()
     def predict(self, X: Any, return_std: bool = False, noise: Any = None) -> Any:
-        """The mean (``n``, or ``n x T``), and if asked the standard deviation of a new observation."""
-        prediction = self.predict_distribution(X, noise)
-        mean = prediction.mean.numpy()
-        return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean
+        """The mean of a new observation (``n``, or ``n x T``), and if asked its standard deviation."""
+        with _cpu_by_default():
+            prediction = self.predict_distribution(X, noise)
+            mean = prediction.observed_mean.numpy()
+            return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean
+
+    def predict_quantiles(self, X: Any, quantiles: Any, *, observed: bool = True, noise: Any = None) -> np.ndarray:
+        """Quantiles of a new observation, or if not ``observed`` of its mean: ``n x Q``, or ``n x T x Q``.
+
+        :param quantiles: ``Q`` probabilities, such as ``[0.05, 0.95]``. A single number gives no last dimension.
+        """
+        levels = np.asarray(quantiles, dtype=np.float64)
+        if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+            raise ValueError(
+                f"quantiles must be probabilities between 0 and 1, such as [0.05, 0.95], but got {quantiles}."
+            )
+        with _cpu_by_default():
+            prediction = self.predict_distribution(X, noise)
+            found = prediction.quantile(levels.ravel().tolist(), observed)
+            if not observed:
+                found = self._predictor.expected_values(prediction, found.view(*found.shape[:2], -1)).view_as(found)
+        return found.movedim(0, -1).numpy() if levels.ndim else found[0].numpy()
 
     def predict_interval(
         self, X: Any, level: float = 0.95, *, observed: bool = True, noise: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """``(lower, upper)``: the central interval for a new observation, or if not ``observed`` for its mean."""
-        with _cpu_by_default():
-            lower, upper = self.predict_distribution(X, noise).interval(level, observed)
-        return lower.numpy(), upper.numpy()
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
+        ends = self.predict_quantiles(X, [(1 - level) / 2, (1 + level) / 2], observed=observed, noise=noise)
+        return ends[..., 0], ends[..., 1]
 
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Any = 0, *, observed: bool = True, noise: Any = None
@@ -238,7 +333,7 @@ class Regressor(RegressorMixin, Estimator):
             generator_for(_seed_of(random_state)),
         )
         with _cpu_by_default():
-            samples = self._predictor.sample(x, count, observed, self._known(noise, len(x)), generator)
+            samples = self._predictor.sample(x, count, observed, self._test_noise(noise, len(x)), generator)
         return samples.squeeze(-1).movedim(0, -1).numpy()
 
     def __sklearn_tags__(self) -> Any:
@@ -257,8 +352,8 @@ class Classifier(ClassifierMixin, Estimator):
         """
         return self._fit(X, y, sample_weight)
 
-    def _encode(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> tuple[Any, ...]:
-        x, y = validate_data(self, X, y, ensure_min_samples=2, **self._array_options())
+    def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+        y = check_X_y(np.empty((len(x), 1), bool), y, ensure_min_samples=2, estimator=self)[1]
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         weight = _weights(sample_weight, len(x))
@@ -275,7 +370,7 @@ class Classifier(ClassifierMixin, Estimator):
                 f"A classifier needs at least two classes, but the rows with a positive weight have only one class: "
                 f"{self.classes_[self._seen].tolist()[0]!r}."
             )
-        return x, np.searchsorted(self._seen, labels), weight, None, len(self._seen)
+        return Targets(np.searchsorted(self._seen, labels), weight, num_classes=len(self._seen))
 
     def predict_distribution(self, X: Any) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`. It numbers the classes that had any weight in training."""
@@ -295,6 +390,11 @@ class Classifier(ClassifierMixin, Estimator):
         """The most probable class of each row."""
         labels = self.predict_proba(X).argmax(1)
         return self.classes_[labels]
+
+
+def _as_array(X: Any, estimator: Estimator) -> np.ndarray:
+    """Inputs that are no table, such as images."""
+    return check_array(check_unmasked("X", X), dtype="numeric", allow_nd=True, estimator=estimator, input_name="X")
 
 
 def _cpu_by_default() -> AbstractContextManager[Any]:

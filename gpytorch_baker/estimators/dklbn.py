@@ -43,15 +43,15 @@ class _DKLBN(Estimator):
     num_inducing: int
     beta: float | None
 
-    def _array_options(self) -> dict[str, Any]:
-        return {"dtype": "numeric", "allow_nd": True}
+    def _takes_any_width(self) -> bool:
+        return self.extractor is None
 
-    def _is_table(self, x: np.ndarray) -> bool:
+    def _is_table(self, num_dims: int) -> bool:
         if self.extractor is None:
-            return x.ndim == 2
+            return num_dims == 2
         check_extractor(self.extractor)
         has_units = self._takes_indices() or bool(_set_layers(self.extractor))
-        return x.ndim == 2 and len(self.extractor.input_shape or ()) < 2 and not has_units
+        return num_dims == 2 and len(self.extractor.input_shape or ()) < 2 and not has_units
 
     def _takes_indices(self) -> bool:
         return self.extractor is not None and takes_indices(self.extractor)

@@ -23,9 +23,12 @@ class FieldModel(NamedTuple):
     noise: FieldPart | None = None
 
 
+def num_pairs(num_rows: int) -> int:
+    return min(max(round(0.75 * num_rows**0.5), 4), MAX_PAIRS)
+
+
 def default_field(num_rows: int, num_dims: int, batch_shape: torch.Size, **options: object) -> BaKerField:
-    """The number of pairs grows with the root of the number of rows."""
-    count = min(max(round(0.75 * num_rows**0.5), 4), MAX_PAIRS)
+    count = num_pairs(num_rows)
     field = BaKerField(num_dims, num_dims + NUM_OTHER_OUTPUTS, num_pairs=count, batch_shape=batch_shape, **options)  # type: ignore[arg-type]
     field.training_dtype = torch.float32
     field.register_prior("lengthscale_prior", NormalPrior(0.0, REGRESSION_SPREAD), _relative_log_lengthscale)

@@ -3,23 +3,28 @@
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel, MaternKernel
+from gpytorch.kernels import AdditiveKernel, Kernel, MaternKernel
+from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, Likelihood
 from gpytorch.means import Mean
 
 from .._utils.checks import check_count, check_option
 from .._utils.memory import MATRIX_BYTES, require_memory
 from ..initialization import initialize_from_data
 from ..kernels import BaKerKernel
+from ..likelihoods.multinomial_probit import MultinomialProbitLikelihood
 from ..linalg.kernel_matrices import features_of
 from ..nn import BaKerField
 from ..posteriors.exact import require_dense_memory
 from .base import Classifier, Estimator, Regressor
+from .classes import class_model
 from .fields import FieldModel, default_field, field_model
-from .gp_learners import DenseClassification, DenseRegression, Neighbors, Streaming, Variational
+from .gp_learners import DenseRegression, Neighbors, OnNeighbors, Streaming, Variational
 from .kernels import default_kernel, own_copy, own_kernel, scaled, start_default
 from .learner import Learner
 from .likelihoods import batch_of
 from .rows import Rows
+from .series import TimeTerms
+from .site_learners import DenseSites, NeighborSites, first_sites
 
 MAX_DENSE_ROWS = 3000
 MAX_DENSE_ENTRIES = 25_000_000  # over all outputs: each draw keeps a Cholesky factor of this size
@@ -32,30 +37,45 @@ class _GP(Estimator):
     num_inducing: int
     _dtype = torch.float64
 
+    def _takes_any_width(self) -> bool:
+        return self.kernel is None and self.mean is None
+
     def _learner(self, rows: Rows) -> Learner:
         batch_shape, num_inducing = batch_of(rows.num_outputs), check_count("num_inducing", self.num_inducing)
         own = None if self.kernel is None else own_kernel(self.kernel, batch_shape, is_shared=rows.num_classes > 0)
         route = self._route(rows, own and own.double())
         self._check_memory(rows, route, num_inducing)
+        likelihood = (rows.likelihood and rows.likelihood.double()) or _class_likelihood(rows.num_classes)
+        sites, values = (None, rows.clipped_y) if likelihood is None else first_sites(rows, likelihood)
         parts = self._default_model(rows, route) if own is None else FieldModel(own, None)
         if self.mean is not None:
             parts = parts._replace(mean=own_copy("mean", self.mean, Mean))
+        has_time = own is None and rows.time is not None and not rows.num_classes and route != "streaming"
+        time = TimeTerms(rows.time, rows.x, values) if has_time else None  # type: ignore[arg-type]
+        kernel = parts.kernel if time is None else AdditiveKernel(parts.kernel, *time.kernels)
+
         learner: Learner
         if route == "variational":
-            learner = Variational(rows, parts.kernel, parts.mean, num_inducing)
+            learner = Variational(rows, kernel, parts.mean, num_inducing)
         elif route == "streaming":
-            learner = Streaming(rows, parts.kernel, parts.mean)
-        elif rows.num_classes:
-            learner = DenseClassification(rows, parts.kernel, parts.mean)
+            learner = Streaming(rows, kernel, parts.mean)
+        elif likelihood is not None and sites is not None:
+            learner = (DenseSites if route == "dense" else NeighborSites)(rows, kernel, parts.mean, likelihood, sites)
         elif route == "neighbors" or (own is None and rows.size > DenseRegression.batch_size):
-            learner = Neighbors(rows, parts, is_dense=route == "dense")
+            learner = Neighbors(rows, parts._replace(kernel=kernel), is_dense=route == "dense")
         else:
-            learner = DenseRegression(rows, *parts)
-        y = None if rows.num_classes else learner.model_targets(rows.clipped_y)
-        initialize_from_data(learner.double().model, rows.x, y, likelihood=learner.likelihood)
+            learner = DenseRegression(rows, kernel, parts.mean, parts.noise)
+
+        y = None if rows.num_classes else learner.model_targets(values)
+        learner.double()
+        initialize_from_data(
+            learner.model, rows.x, y, likelihood=GaussianLikelihood() if rows.likelihood else learner.likelihood
+        )
         if own is None and route != "streaming":
             start_default(parts.kernel, is_regression=not rows.num_classes)
-        if own is None and isinstance(learner, Neighbors):
+        if time is not None:
+            time.start(parts.kernel)
+        if own is None and isinstance(learner, OnNeighbors):
             learner.start_lengthscale(rows, next(k for k in parts.kernel.modules() if isinstance(k, MaternKernel)))
         return learner
 
@@ -72,9 +92,10 @@ class _GP(Estimator):
         num_dims, batch_shape = rows.x.size(-1), batch_of(rows.num_outputs)
         if route == "streaming":
             return FieldModel(scaled(BaKerKernel(num_dims), batch_shape).double(), None)
-        if route == "variational" or rows.num_classes:
-            kernel = default_kernel(num_dims, torch.Size() if rows.num_classes else batch_shape, not rows.num_classes)
-            return FieldModel(kernel.double(), None)
+        if rows.num_classes:
+            return class_model(rows, route)
+        if route == "variational":
+            return FieldModel(default_kernel(num_dims, batch_shape, is_regression=True).double(), None)
         return field_model(self._field(rows.size, num_dims, batch_shape))
 
     def _field(self, num_rows: int, num_dims: int, batch_shape: torch.Size) -> BaKerField:
@@ -85,19 +106,23 @@ class _GP(Estimator):
         route = check_option("route", self.route, ("auto", "dense", "neighbors", "streaming", "variational"))
         with torch.no_grad():
             has_features = route == "streaming" if kernel is None else features_of(kernel(rows.x[:2])) is not None
-        can_stream = has_features and not rows.num_classes and rows.num_outputs == 1
+        can_stream = has_features and not rows.num_classes and rows.likelihood is None and rows.num_outputs == 1
         if route == "streaming" and not can_stream:
             raise ValueError(
-                'route="streaming" is for regression on one target, with a kernel that has finitely many features, '
-                'such as BaKerKernel. Use route="auto".'
+                'route="streaming" is for regression on one target with Gaussian noise, and a kernel that has finitely '
+                'many features, such as BaKerKernel. Use route="auto".'
             )
-        if route == "neighbors" and rows.num_classes:
-            raise ValueError('route="neighbors" is for regression. Use route="auto".')
         if route != "auto":
             return route
         if rows.size <= MAX_DENSE_ROWS and rows.size**2 * rows.num_outputs <= MAX_DENSE_ENTRIES:
             return "dense"
-        return "streaming" if can_stream else "variational" if rows.num_classes else "neighbors"
+        return "streaming" if can_stream else "neighbors"
+
+
+def _class_likelihood(num_classes: int) -> Likelihood | None:
+    if not num_classes:
+        return None
+    return BernoulliLikelihood() if num_classes == 2 else MultinomialProbitLikelihood()
 
 
 class BaKerGPRegressor(Regressor, _GP):
@@ -125,12 +150,15 @@ class BaKerGPRegressor(Regressor, _GP):
     array([1.])
     """
 
+    _knows_seasons = True
+
     def __init__(
         self,
         kernel: Kernel | None = None,
         *,
         mean: Mean | None = None,
         route: str = "auto",
+        likelihood: str | Likelihood = "gaussian",
         num_inducing: int = 384,
         repeated_rows: str = "auto",
         kl_weight: float | str = "auto",
@@ -145,6 +173,7 @@ class BaKerGPRegressor(Regressor, _GP):
         self.kernel = kernel
         self.mean = mean
         self.route = route
+        self.likelihood = likelihood
         self.num_inducing = num_inducing
         self.repeated_rows = repeated_rows
         self.kl_weight = kl_weight

@@ -26,14 +26,12 @@ from .dense import log_density
 from .fields import FieldModel
 from .learner import Learner, VariationalLearner
 from .likelihoods import batch_of, likelihood_for, median_noise
-from .propagation import Sites, propagate
 from .rows import Rows
 
 FINAL_BATCH_SIZE = 1600
 NUM_NEIGHBORS = 24
 NUM_TEST_NEIGHBORS, MAX_TEST_NEIGHBORS = 64, 192  # the first is for one column, and grows with the root of their number
 NATURAL_STEP = 0.3
-DAMPING = 0.6
 VARIANCE_POWER = 1 / 3
 
 
@@ -114,31 +112,24 @@ class DenseRegression(Dense):
         self.model.set_train_data(rows.x, self.model_targets(rows.y), strict=False)
         if rows.noise is not None or (rows.weight != 1).any():
             noise = self._noise(rows) if self.noise_model is None else median_noise(self.noise_model, rows.x)
-            self.model.likelihood = _fixed_noise((noise / rows.weight).squeeze(0))
+            self.model.likelihood = fixed_noise((noise / rows.weight).squeeze(0))
 
 
-class Neighbors(DenseRegression):
-    """Vecchia's approximation on minibatches, at a cost for each step that does not grow with the number of rows.
+def num_test_neighbors(rows: Rows) -> int:
+    return min(round(NUM_TEST_NEIGHBORS * rows.x.size(-1) ** 0.5), MAX_TEST_NEIGHBORS)
 
-    :param is_dense: Predict with the exact GP that has the learned kernel.
-    """
 
+class OnNeighbors(Learner):
+    """Vecchia's approximation on minibatches, at a cost for each step that does not grow with the number of rows."""
+
+    route = "neighbors"
     learning_rate = 0.05
     batch_size = 128
     period = 50
     max_steps = max_final_steps = 600
     final_share = 1.0
-    plans_steps = True
-
-    def __init__(self, rows: Rows, parts: FieldModel, is_dense: bool) -> None:
-        likelihood = likelihood_for(rows, 0.1, is_batched=True, field=parts.noise)[0]
-        count = min(round(NUM_TEST_NEIGHBORS * rows.x.size(-1) ** 0.5), MAX_TEST_NEIGHBORS)
-        options: Any = {"mean": parts.mean, "num_neighbors": NUM_NEIGHBORS, "num_test_neighbors": count}
-        model = NearestNeighborGP(rows.x, self.model_targets(rows.y), likelihood, parts.kernel, **options)
-        Learner.__init__(self, model, likelihood)
-        self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
-        if not is_dense:
-            self.route, self.num_draws, self.uses_medians = "neighbors", None, True
+    num_draws: int | None = None
+    plans_steps = uses_medians = True
 
     def kl_weights(self, num_rows: int) -> Sequence[float]:
         return super().kl_weights(num_rows)[:1]
@@ -156,13 +147,28 @@ class Neighbors(DenseRegression):
             values.append(self.log_likelihood(sample))
         kernel.lengthscale = first / 2 ** int(torch.stack(values).argmax())
 
+
+class Neighbors(OnNeighbors, DenseRegression):
+    """:param is_dense: Predict with the exact GP that has the learned kernel."""
+
+    def __init__(self, rows: Rows, parts: FieldModel, is_dense: bool) -> None:
+        likelihood = likelihood_for(rows, 0.1, is_batched=True, field=parts.noise)[0]
+        options: Any = {"num_neighbors": NUM_NEIGHBORS, "num_test_neighbors": num_test_neighbors(rows)}
+        model = NearestNeighborGP(
+            rows.x, self.model_targets(rows.y), likelihood, parts.kernel, mean=parts.mean, **options
+        )
+        Learner.__init__(self, model, likelihood)
+        self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
+        if is_dense:
+            self.route, self.num_draws, self.uses_medians = Dense.route, Dense.num_draws, False
+
     def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         rows = rows.to(self.device)
         self.index[rows.position] = torch.arange(rows.size, device=self.device)
         self.model.set_train_data(rows.x, self.model_targets(rows.y), strict=False)
         self.model.weights = rows.weight
         if rows.noise is not None:
-            self.model.likelihood = _fixed_noise(self.model_targets(rows.noise))
+            self.model.likelihood = fixed_noise(self.model_targets(rows.noise))
 
     def log_likelihood(self, batch: Rows) -> Tensor:
         """The gradient is that of the beta-NLL (Seitzer et al., 2022): a row counts by a power of its variance.
@@ -181,38 +187,6 @@ class Neighbors(DenseRegression):
                 old.train_inputs[0], rows.y.mT.to(self.device), self.likelihood, old.covar_module, old.mean_module
             )
             super().condition(rows)
-
-
-class DenseClassification(Dense):
-    """Expectation propagation, one sweep for each step. The fitted model is a regression on the sites."""
-
-    learning_rate = 0.15
-    precision: Tensor
-    shift: Tensor
-
-    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None) -> None:
-        signs = _signs(rows).mT
-        super().__init__(DenseGP(rows.x, signs, GaussianLikelihood(), kernel, mean), BernoulliLikelihood())
-        self.register_buffer("precision", 0.3 * rows.weight.expand_as(signs))
-        self.register_buffer("shift", 1.5 * self.precision * signs)
-
-    def log_likelihood(self, batch: Rows) -> Tensor:
-        prior, sites = self.model.forward(batch.x), self._sites(batch)
-        signs = _signs(batch).mT
-        value, better = propagate(prior.covariance_matrix, prior.mean, signs, batch.weight, sites)
-        self.precision[:, batch.position], self.shift[:, batch.position] = map(torch.lerp, sites, better, [DAMPING] * 2)
-        return value.sum()
-
-    def _sites(self, rows: Rows) -> Sites:
-        return Sites(self.precision[:, rows.position], self.shift[:, rows.position])
-
-    def condition(self, rows: Rows) -> None:
-        rows = rows.to(self.device)
-        for _ in range(3 if rows.size > self.batch_size else 0):  # so far the sites were fitted to subsets of the rows
-            self.log_likelihood(rows)
-        precision, shift = (part.squeeze(0) for part in self._sites(rows))
-        self.model.set_train_data(rows.x, shift / precision, strict=False)
-        self.model.likelihood = _fixed_noise(1 / precision)
 
 
 class _ScaledNoiseGP(LowRankGP):
@@ -243,7 +217,7 @@ class Streaming(Learner):
     def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         rows = rows.to(self.device)
         self.model.set_train_data(rows.x, rows.y[:, 0], strict=False)
-        self.model.likelihood = _fixed_noise((1 if rows.noise is None else rows.noise[:, 0]) / rows.weight)
+        self.model.likelihood = fixed_noise((1 if rows.noise is None else rows.noise[:, 0]) / rows.weight)
 
     def objective(self, batch: Rows, num_rows: int) -> Tensor:
         value = StreamingMarginalLogLikelihood(self.model.likelihood, self.model)()
@@ -251,7 +225,7 @@ class Streaming(Learner):
 
     def condition(self, rows: Rows) -> None:
         self.begin_stage(rows)
-        noise = _fixed_noise(self.model.likelihood.noise * self.noise)
+        noise = fixed_noise(self.model.likelihood.noise * self.noise)
         old = self.model
         self.model = LowRankGP(old.train_inputs[0], old.train_targets, noise, old.covar_module, mean=old.mean_module)
 
@@ -262,10 +236,8 @@ class Variational(VariationalLearner):
     num_draws = 16
 
     def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None, num_inducing: int) -> None:
-        likelihood, count = (
-            BernoulliLikelihood() if rows.num_classes else likelihood_for(rows, 0.1)[0],
-            rows.num_outputs,
-        )
+        likelihood = BernoulliLikelihood() if rows.num_classes else rows.likelihood or likelihood_for(rows, 0.1)[0]
+        count, self.is_one_against_rest = rows.num_outputs, rows.num_classes > 2
         mean = ConstantMean(batch_shape=batch_of(count)) if mean is None else mean
         size = min(num_inducing, int(rows.group.max()) + 1)
         super().__init__(SparseGP(rows.x[:size].clone(), count, kernel, mean), likelihood)
@@ -283,13 +255,7 @@ class Variational(VariationalLearner):
         ]
 
 
-def _signs(rows: Rows) -> Tensor:
-    """1 where a row is of a class and -1 where it is not, ``n x T``. Of two classes, only the second has a column."""
-    signs = 2 * torch.nn.functional.one_hot(rows.y, rows.num_classes).to(rows.x) - 1
-    return signs[:, 1:] if rows.num_classes == 2 else signs
-
-
-def _fixed_noise(noise: Tensor) -> FixedNoiseGaussianLikelihood:
+def fixed_noise(noise: Tensor) -> FixedNoiseGaussianLikelihood:
     likelihood = FixedNoiseGaussianLikelihood(torch.ones_like(noise))
     likelihood.noise_covar.noise = noise.detach()  # the constructor would round small values up
     return likelihood

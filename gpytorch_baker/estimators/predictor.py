@@ -1,5 +1,7 @@
 """A fitted model with all that turns its outputs into predictions in the user's units. It is what a pickle holds."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +13,21 @@ from linear_operator.operators import BlockInterleavedLinearOperator, DiagLinear
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 
-from .._utils.host import replicate
+from .._utils.host import is_traced, replicate
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
+from .._utils.seeds import new_seed, seeded
 from ..bridge import bridges
 from ..draws import STATE_FORMAT, check_format
+from ..likelihoods import ObservationModel
+from ..likelihoods.transformed import LogNormal, Rescaled
 from ..linalg.kernel_matrices import dense_float64
 from ..linalg.moments import Moments
 from ..prediction import Frozen, Prediction, freeze
 from .calibration import Correction, ValidationResult, calibrate_classes, calibrate_regression, widening
+from .encoding import Encoding
 from .likelihoods import median_noise, noise_of, observations_of, outputs_last
+from .missing import Outputs, with_unknowns
 from .rows import Rows
 from .support import MAX_ROWS, Support
 from .units import Units
@@ -36,7 +43,7 @@ SAMPLE_JITTER = 1e-8  # a smooth function's covariance is singular up to roundin
 class Predictor:
     """Freezes the model on first use. The factorizations are large and quick to redo, so they are never stored.
 
-    :param likelihood: None for regression.
+    :param likelihood: None for regression with Gaussian noise.
     :param inputs: None for inputs that the model takes as they are.
     :param targets: None for classes.
     :param noise: The noise variance of each standardized target. With a ``noise_model`` it is only a summary.
@@ -45,13 +52,14 @@ class Predictor:
     :param added_noise: What the calibration adds to the noise of ``noise_model``.
     :param uses_medians: Predict with the medians of the random weights, in the place of draws.
     :param support: For a model that does not widen by itself far from the training rows.
+    :param takes_log: Whether the model is one of the targets' logarithms.
     """
 
     model: nn.Module
     likelihood: Likelihood | None
     num_draws: int | None
     seed: int
-    inputs: Units | None
+    inputs: Encoding | None
     targets: Units | None
     noise: Tensor | None = None
     correction: Correction = Correction()  # noqa: RUF009 (it is immutable)
@@ -59,6 +67,7 @@ class Predictor:
     added_noise: Tensor | float = 0.0
     uses_medians: bool = False
     support: Support | None = None
+    takes_log: bool = False
     _frozen: Frozen | None = None
     _fingerprint: int | None = None  # of the model that was frozen
 
@@ -70,6 +79,8 @@ class Predictor:
         if "smoothing" in state:  # release 0.2
             del state["is_batched"]
             state["correction"] = state["correction"]._replace(smoothing=state.pop("smoothing"))
+        if isinstance(state["inputs"], Units):
+            state["inputs"] = Encoding.of_numbers(state["inputs"])
         vars(self).update(state)
 
     def calibrate(self, validation: ValidationResult | None, rows: Rows, may_narrow: bool) -> None:
@@ -115,72 +126,130 @@ class Predictor:
         return median_noise(model, x).mean(-1).view(-1).double().cpu()
 
     def tensor(self, x: np.ndarray) -> Tensor:
-        """The inputs as the model takes them."""
-        like = next(self.model.parameters())
+        """A table's numbers on the CPU, or other inputs as the model takes them."""
         if self.inputs is not None:
-            return torch.tensor(self.inputs.standardize(x), device=like.device)
+            return torch.tensor(x, dtype=torch.float64)
+        like = next(self.model.parameters())
         return torch.tensor(
             np.ascontiguousarray(x), dtype=like.dtype if x.dtype.kind == "f" else None, device=like.device
         )
 
+    def features(self, x: Tensor) -> Tensor:
+        """What the model is called with."""
+        return x if self.inputs is None else self.inputs(x)
+
+    def is_valid(self, x: Tensor) -> Tensor:
+        """For each row, whether it can be predicted. A graph only knows what to do with gaps such as training had."""
+        is_fine = x.double().isfinite()
+        if self.inputs is not None:
+            columns = torch.arange(x.size(-1))
+            has_gaps = torch.isin(columns, torch.tensor(self.inputs.has_gaps, dtype=torch.long)) | (not is_traced(x))
+            is_fine = is_fine | (x.isnan() & has_gaps) | ~torch.isin(columns, self.inputs.source)
+        return is_fine.flatten(1).all(1).cpu()
+
+    def new_frozen(self) -> Frozen:
+        """Tables go through it in float64, so that not even a row's rounding depends on the other rows."""
+        with torch.inference_mode(False):
+            both: Any = nn.ModuleList([self.model, self.noise_model])  # type: ignore[list-item]
+            both = both if self.inputs is None else replicate(both).double()
+        for bridge in bridges(both) if self.uses_medians else ():
+            bridge.collapse()
+        return freeze(*both, num_draws=self.num_draws, seed=self.seed)
+
     @property
     def frozen(self) -> Frozen:
-        """Tables go through it in float64, so that not even a row's rounding depends on the other rows."""
         fingerprint = state_fingerprint(self.model)
         if self._frozen is None or fingerprint != self._fingerprint:
-            with torch.inference_mode(False):
-                both: Any = nn.ModuleList([self.model, self.noise_model])  # type: ignore[list-item]
-                both = both if self.inputs is None else replicate(both).double()
-            for bridge in bridges(both) if self.uses_medians else ():
-                bridge.collapse()
-            self._frozen = freeze(*both, num_draws=self.num_draws, seed=self.seed)
-            self._fingerprint = fingerprint
+            self._frozen, self._fingerprint = self.new_frozen(), fingerprint
         return self._frozen
 
-    def predict(self, x: np.ndarray, noise: np.ndarray | None = None) -> Prediction:
-        """:param noise: The known noise variance, ``n x T``, in the units of the targets."""
-        raw = self.frozen.predict(rows := self.tensor(x))
+    def run(self, features: Tensor) -> Prediction:
+        """The frozen model's own prediction."""
+        return self.frozen.predict(features.to(next(self.model.parameters()).device))
+
+    def outputs(self, run: Callable[[Tensor], Prediction], features: Tensor) -> Outputs:
+        """Those of the model, corrected, in standard units."""
+        raw = run(features)
         latent = self.correction.apply(outputs_last(raw))
         if self.support is not None:
-            latent = self.support.apply(latent, rows, is_regression=self.targets is not None)
-        if self.targets is None:
-            return Prediction(observations_of(self.likelihood, latent))
-        center, scale = map(torch.tensor, self.targets[:2])
-        latent = Moments(center + scale * latent.mean, scale**2 * latent.variance)
-        return Prediction(observations_of(None, latent, self._noise(raw, noise)))
+            latent = self.support.apply(latent, features, is_regression=self.targets is not None)
+        noise = noise_of(raw) if self.noise_model is not None else 0.0 if self.noise is None else self.noise
+        return Outputs(latent.mean, latent.variance, torch.zeros_like(latent.mean) + noise + self.added_noise)
 
-    def _noise(self, raw: Prediction, known: np.ndarray | None) -> Tensor:
-        """In the units of the targets: ``n x T``, or ``K x n x T`` if it is part of the draw."""
-        assert self.noise is not None and self.targets is not None
-        if known is not None:
-            return torch.tensor(known)
-        noise = self.noise.expand(raw.latent.mean.size(-2), -1) if self.noise_model is None else noise_of(raw)
-        return (noise + self.added_noise) * torch.tensor(self.targets.scale) ** 2
+    def _outputs_at(self, run: Callable[[Tensor], Prediction], x: Tensor, features: Tensor) -> Outputs:
+        model = functools.partial(self.outputs, run)
+        if self.inputs is None or not (self.inputs.has_gaps if is_traced(x) else x.isnan().any()):
+            return model(features)
+        return with_unknowns(model, self.inputs, x, features, is_regression=self.targets is not None)
+
+    def distribution(self, run: Callable[[Tensor], Prediction], x: Tensor, noise: Tensor | None = None) -> Prediction:
+        """:param noise: The known noise variance, ``n x T``, in the units of the targets."""
+        return Prediction(self._observations(self._outputs_at(run, x, self.features(x)), noise))
+
+    def _observations(self, outputs: Outputs, known: Tensor | None) -> ObservationModel:
+        latent = Moments(outputs.mean, outputs.variance)
+        if self.targets is None:
+            return observations_of(self.likelihood, latent)
+        if self.likelihood is not None:
+            return Rescaled(observations_of(self.likelihood, latent), *(part.item() for part in self.targets[:2]))
+        center, scale = map(torch.tensor, self.targets[:2])
+        noise = scale**2 * (outputs.noise[0] if self.noise_model is None else outputs.noise) if known is None else known
+        gaussian = observations_of(None, Moments(center + scale * latent.mean, scale**2 * latent.variance), noise)
+        return LogNormal(gaussian) if self.takes_log else gaussian
+
+    @torch.no_grad()
+    def predict(self, x: np.ndarray, noise: Tensor | None = None) -> Prediction:
+        return self.distribution(self.run, self.tensor(x), noise)
+
+    @torch.no_grad()
+    def expected_values(self, prediction: Prediction, f: Tensor) -> Tensor:
+        """The mean of an observation, given latent values ``S x n x T`` in the units of the ``prediction``'s."""
+        observations: Any = prediction.observations
+        if self.takes_log:
+            return (
+                f + observations.inner.noise.diagonal(dim1=-1, dim2=-2).expand_as(prediction.latent.mean).mean(0) / 2
+            ).exp()
+        if self.likelihood is None:
+            return f
+        center, scale = observations.center, observations.scale
+        return center + scale * observations_of(self.likelihood, Moments((f - center) / scale, 0 * f)).moments()[0]
 
     @torch.no_grad()
     @full_precision()
     def sample(
-        self, x: np.ndarray, count: int, observed: bool, noise: np.ndarray | None, generator: torch.Generator
+        self, x: np.ndarray, count: int, observed: bool, noise: Tensor | None, generator: torch.Generator
     ) -> Tensor:
         """Joint samples of a regression, ``count x n x T``, under the draws of ``predict``."""
         assert self.targets is not None
-        rows, frozen = self.tensor(x), self.frozen
-        raw = outputs_last(prediction := frozen.predict(rows))
-        latent, spread = self.correction.apply(raw), self.correction.spread
+        features, frozen = self.features(values := self.tensor(x)), self.frozen
+        raw = outputs_last(own := self.run(features))
+        outputs = self._outputs_at(lambda rows: own if rows is features else self.run(rows), values, features)
         draws = torch.randint(len(raw.mean), (count,), generator=generator)
         joint, independent = torch.randn(2, count, *raw.mean.shape[1:], dtype=torch.float64, generator=generator)
-        for block, white in zip(rows.split(SAMPLE_BLOCK), joint.split(SAMPLE_BLOCK, 1), strict=True):
+        blocks = features.to(next(self.model.parameters()).device).split(SAMPLE_BLOCK)
+        for block, white in zip(blocks, joint.split(SAMPLE_BLOCK, 1), strict=True):
             used = draws.unique().tolist()
             for draw, covariance in zip(used, frozen.draw_covariances(block, used), strict=True):
                 white[draws == draw] = _correlate(covariance, white[draws == draw])
-        center, scale = map(torch.tensor, self.targets[:2])
         weights = torch.randn(count, len(raw.mean), dtype=torch.float64, generator=generator)
         deviations = (self.correction.smoothing / len(raw.mean)) ** 0.5 * (raw.mean - raw.mean.mean(0))
         joint += torch.tensordot(weights, deviations, 1)  # what the smoothing adds varies as the draws do
-        far = 0 if self.support is None else self.support.added_variance(rows, latent.mean)
-        variance = scale**2 * (self.correction.noise + far)
-        variance = variance + (self._noise(prediction, noise).expand_as(raw.mean)[draws] if observed else 0)
-        return center + scale * (latent.mean[draws] + spread * joint) + variance.sqrt() * independent
+        correlated = self.correction._replace(noise=0.0).apply(raw).variance  # the rest is each row's own
+        shares = (outputs.variance / correlated.clamp_min(1e-300)).clamp_max(1)[draws].sqrt()
+        f = outputs.mean[draws] + self.correction.spread * shares * joint
+        variance = (outputs.variance - correlated).clamp_min(0)[draws]
+
+        prediction = Prediction(self._observations(outputs, noise))
+        center, scale = map(torch.tensor, self.targets[:2])
+        if observed and self.likelihood is None:
+            noises = scale**2 * outputs.noise[draws] if noise is None else noise
+            y = center + scale * f + (scale**2 * variance + noises).sqrt() * independent
+            return y.exp() if self.takes_log else y
+        f = center + scale * (f + variance.sqrt() * independent)
+        if not observed:
+            return self.expected_values(prediction, f)
+        with seeded(new_seed(generator)):  # torch's distributions take no generator
+            return prediction.observations.sample(f).unsqueeze(-1).double()
 
 
 def _correlate(covariance: LinearOperator, white: Tensor) -> Tensor:

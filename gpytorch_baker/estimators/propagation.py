@@ -1,56 +1,121 @@
-r"""Expectation propagation for the probit likelihood (Rasmussen and Williams, 2006, section 3.6), all sites at once.
+r"""Expectation propagation (Rasmussen and Williams, 2006, section 3.6) for any likelihood, all sites at once.
 
-Each label is replaced by a site, :math:`\exp(\nu f - \tau f^2 / 2)`: an observation :math:`\nu / \tau` with noise
-:math:`1 / \tau`. The posterior is then that of a regression, and so is the gradient of the marginal likelihood.
+Each observation is replaced by a site, :math:`\exp(\nu f - \tau f^2 / 2)`: an observation :math:`\nu / \tau` with noise
+:math:`1 / \tau`. The posterior is then that of a regression, and so is the gradient of the marginal likelihood. With
+several classes, each latent function has a site of its own. Tensors are ``T x n``.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from gpytorch.likelihoods import BernoulliLikelihood, Likelihood
 from torch import Tensor
 
+from ..likelihoods import observation_model
+from ..likelihoods.multinomial_probit import MultinomialProbitLikelihood, log_largest
+from ..likelihoods.quadrature import hermite_rule
+from ..linalg.moments import Moments
 from .dense import log_density
 
 MIN_PRECISION = 1e-6
+NUM_NODES = 16
+MAX_NARROWING = 16  # of a marginal's variance in one update. The quadrature's nodes could not follow more
 
 
 class Sites(NamedTuple):
-    r""":math:`\tau` and :math:`\nu`, each ``... x n``."""
+    r""":math:`\tau` and :math:`\nu`."""
 
     precision: Tensor
     shift: Tensor
 
 
-def propagate(covariance: Tensor, mean: Tensor, signs: Tensor, weight: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
+class Normal(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+
+    def log_prob(self, f: Tensor) -> Tensor:
+        return -0.5 * ((f - self.mean).square() / self.variance + (2 * math.pi * self.variance).log())
+
+    def log_partition(self) -> Tensor:
+        return 0.5 * (self.mean.square() / self.variance + self.variance.log())
+
+    def times(self, precision: Tensor, shift: Tensor) -> "Normal":
+        variance = 1 / (1 / self.variance + precision).clamp_min(1e-12)
+        return Normal(variance * (self.mean / self.variance + shift), variance)
+
+
+Evidence = Callable[[Normal, Normal], Tensor]
+
+
+def evidence_of(likelihood: Likelihood, y: Tensor) -> Evidence:
+    r""":math:`\log E \, p(y \mid f)` of each of ``n`` rows, as a function of the cavities and of the marginals.
+
+    Without a closed form, one Gauss-Hermite rule lies on the cavity and one on the marginal, and they share the
+    integrand by their densities. So a likelihood may be far narrower than the cavity, or lie far out in its tail.
+    """
+
+    def of_probit(cavity: Normal, _: Normal) -> Tensor:
+        return torch.special.log_ndtr((2 * y - 1) * cavity.mean / (1 + cavity.variance).sqrt()).squeeze(0)
+
+    def of_classes(cavity: Normal, _: Normal) -> Tensor:
+        is_own = y.unsqueeze(-1) == torch.arange(len(cavity.mean), device=y.device)
+        return log_largest(cavity.mean.mT, cavity.variance.mT, is_own)
+
+    def by_quadrature(cavity: Normal, marginal: Normal) -> Tensor:
+        nodes, weights = (cavity.mean.new_tensor(part).unsqueeze(-1) for part in hermite_rule(NUM_NODES))
+        with torch.no_grad():
+            f = torch.cat([each.mean + each.variance.sqrt() * nodes for each in (cavity, marginal)])
+            log_weights = weights.log().repeat(2, 1) - torch.logaddexp(cavity.log_prob(f), marginal.log_prob(f))
+        observations = observation_model(likelihood, Moments(*(part.unsqueeze(-1) for part in cavity)))
+        return (log_weights + cavity.log_prob(f) + observations.log_likelihood(f.unsqueeze(-1), y)).logsumexp(0)
+
+    if isinstance(likelihood, MultinomialProbitLikelihood):
+        return of_classes
+    return of_probit if type(likelihood) is BernoulliLikelihood else by_quadrature
+
+
+def propagate(
+    covariance: Tensor, mean: Tensor, evidence: Evidence, weight: Tensor, sites: Sites
+) -> tuple[Tensor, Sites]:
     """The log marginal likelihood under ``sites``, and better sites. Move only part of the way to them.
 
-    :param signs: The labels as -1 and 1, ``... x n``.
-    :param weight: How often each row was observed. Each copy has an equal part of the row's site.
+    :param weight: How often each row was observed, ``n``. Each copy has an equal part of the row's site.
 
-    >>> one = torch.ones(1)
-    >>> round(propagate(one.diag(), 0 * one, one, one, Sites(one, one))[0].exp().item(), 4)
+    >>> one = torch.ones(1, 1)
+    >>> evidence = evidence_of(BernoulliLikelihood(), one[0])
+    >>> round(propagate(one, 0 * one, evidence, one[0], Sites(one, one))[0].exp().item(), 4)
     0.5
     """
     precision, shift = sites
     density, alpha, inverse = log_density(covariance, 1 / precision, shift / precision - mean)
-    variance = ((1 - inverse / precision) / precision).clamp_min(1e-12)
-    centre = (shift - alpha) / precision
+    marginal = Normal((shift - alpha) / precision, ((1 - inverse / precision) / precision).clamp_min(1e-12))
+    terms, better = _site_terms(marginal, evidence, weight, sites)
+    return density.sum() + terms.sum(), better
 
-    copies = weight.clamp_min(1)
-    cavity_variance = 1 / (1 / variance - precision / copies).clamp_min(1e-12)
-    cavity_centre = cavity_variance * (centre / variance - shift / copies)
-    score = signs * cavity_centre / (1 + cavity_variance).sqrt()
-    log_evidence = torch.special.log_ndtr(score)
-    ratio = (-0.5 * score.square() - 0.5 * math.log(2 * math.pi) - log_evidence).exp()
-    slope, curvature = signs * ratio / (1 + cavity_variance).sqrt(), ratio * (score + ratio) / (1 + cavity_variance)
-    gain = weight / (1 - cavity_variance * curvature)
-    better = Sites((gain * curvature).clamp_min(MIN_PRECISION), gain * (slope + cavity_centre * curvature))
 
+def assimilate(prior: Normal, evidence: Evidence, weight: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
+    """:func:`propagate` for rows that each have a ``prior`` of their own. The result has a term for each row."""
+    precision, shift = sites
+    density = Normal(prior.mean, prior.variance + 1 / precision).log_prob(shift / precision)
+    terms, better = _site_terms(prior.times(*sites), evidence, weight, sites)
+    return density.sum(0) + terms, better
+
+
+def _site_terms(marginal: Normal, evidence: Evidence, weight: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
+    """What each row adds to the log density of the sites' observations, and the sites that match the tilted moments."""
+    (precision, shift), copies = sites, weight.clamp_min(1)
+    cavity = marginal.times(-precision / copies, -shift / copies)
+    with torch.enable_grad():
+        cavity = Normal(*(part if part.requires_grad else part.detach().requires_grad_() for part in cavity))
+        mean, variance = (part.clone() for part in cavity)  # or the gradient would also flow from one into the other
+        log_evidence = evidence(Normal(mean, variance), marginal)
+        slope, of_variance = torch.autograd.grad(log_evidence.sum(), (mean, variance), retain_graph=True)
+    with torch.no_grad():
+        tilted = variance + variance.square() * (2 * of_variance - slope.square())
+        gain = (1 / tilted.maximum(marginal.variance / MAX_NARROWING) - 1 / variance).maximum(MIN_PRECISION / weight)
+        better = Sites(weight * gain, weight * (slope + gain * (mean + variance * slope)))
     of_sites = 0.5 * ((2 * math.pi / precision).log() + shift.square() / precision)
-    of_cavities = _log_partition(cavity_centre, cavity_variance) - _log_partition(centre, variance)
-    return density + (of_sites + weight * log_evidence + copies * of_cavities).sum(-1), better
-
-
-def _log_partition(centre: Tensor, variance: Tensor) -> Tensor:
-    return 0.5 * (centre.square() / variance + variance.log())
+    of_cavities = copies * (cavity.log_partition() - marginal.log_partition())
+    return weight * log_evidence + (of_sites + of_cavities).sum(0), better

@@ -1,21 +1,46 @@
 """The one source of training data for learners, validation and calibration: distinct, weighted, standardized rows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gpytorch.likelihoods import Likelihood
+from scipy import stats
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from .._utils.checks import warn
-from .._utils.rounding import warn_if_rounded
-from .units import Units, has_outliers
+from ..initialization.targets import is_regression
+from .encoding import CALENDAR, Encoding, Table, learn_encoding
+from .units import MAX_SIGMAS, Units, has_outliers
 
 MIN_NOISE = 1e-6  # as a share of the targets' variance
 MIN_GROUPS = 25  # with fewer distinct inputs, none is held out for validation
 VALIDATION_SHARE, MAX_VALIDATION_GROUPS = 0.2, 2000
+
+
+class Targets(NamedTuple):
+    """The checked arguments of ``fit``, but for the inputs.
+
+    :param y: ``n x T``, or class indices, ``n``.
+    :param num_classes: 0 for regression.
+    :param likelihood: A regression's, unless its noise is Gaussian.
+    """
+
+    y: np.ndarray
+    weight: np.ndarray
+    noise: np.ndarray | None = None
+    num_classes: int = 0
+    likelihood: Likelihood | None = None
+
+
+class Time(NamedTuple):
+    """The feature that is time, and the periods of the calendar in its units if it is a date."""
+
+    feature: int
+    usual_periods: tuple[float, ...]
 
 
 class Rows(NamedTuple):
@@ -28,6 +53,7 @@ class Rows(NamedTuple):
     :param position: Each row's index among all training rows.
     :param noise: The known noise variances, ``n x T``.
     :param num_classes: 0 for regression.
+    :param likelihood: A regression's, unless its noise is Gaussian.
     """
 
     x: Tensor
@@ -37,6 +63,8 @@ class Rows(NamedTuple):
     position: Tensor
     noise: Tensor | None = None
     num_classes: int = 0
+    likelihood: Likelihood | None = None
+    time: Time | None = None
 
     @property
     def size(self) -> int:
@@ -99,37 +127,62 @@ class Rows(NamedTuple):
 
 
 def training_rows(
-    x: np.ndarray,
-    y: np.ndarray,
-    weight: np.ndarray,
-    noise: np.ndarray | None,
-    num_classes: int,
-    as_model_input: Callable[[np.ndarray], np.ndarray] | None,
-    eps: np.ndarray,
-    repeats: str,
-) -> tuple[Rows, Units | None, Units | None]:
-    """The rows of checked data, the units of the inputs, and those of a regression's targets.
+    x: np.ndarray, targets: Targets, table: Table | None, repeats: str
+) -> tuple[Rows, Encoding | None, Units | None]:
+    """The rows of checked data, the encoding of a table's inputs, and the units of a regression's targets.
 
-    :param as_model_input: For inputs that are no table, and so are not standardized.
-    :param eps: The relative rounding error of the columns.
+    :param table: None for inputs that the model takes as they are.
     :param repeats: See :func:`likelihood_powers`.
     """
-    x, y, weight, group, noise = merge(x, y, weight, noise)
+    num_classes, likelihood = targets.num_classes, targets.likelihood
+    x, y, weight, group, noise = merge(x, targets.y, targets.weight, targets.noise)
     weight = likelihood_powers(weight, group, "observations" if num_classes else repeats)
-    inputs = targets = None
-    if as_model_input is None:
-        table = x.astype(np.float64)
-        warn_if_rounded(torch.from_numpy(table), torch.from_numpy(eps), "X")
-        inputs = Units.of_inputs(table, weight, eps)
-        as_model_input = inputs.standardize
-    if not num_classes:
-        if noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
-            warn("A few extreme targets will dominate the fit. Drop them, give their noise=, or take a logarithm of y.")
-        targets = Units.of_targets(y, weight, noise)
-        y, noise = targets.standardize(y), None if noise is None else (noise / targets.scale**2).clip(MIN_NOISE)
-    arrays = (as_model_input(x), y, weight, group, np.arange(len(y)), noise)
+    units = None if num_classes else _units(y, weight, noise, likelihood)
+    values = torch.from_numpy(y)
+    if units is not None:
+        values = (values - torch.from_numpy(units.center)) / torch.from_numpy(units.scale)
+        values = values.clamp(-MAX_SIGMAS, MAX_SIGMAS) if likelihood is None else values
+        noise = None if noise is None else (noise / units.scale**2).clip(MIN_NOISE)
+    features, encoding, time = torch.from_numpy(x), None, None
+    if table is not None:
+        encoding, features = learn_encoding(x, _plain_targets(values, num_classes, likelihood), weight, table)
+        time = _time(encoding, table)
+    arrays = (weight, group, np.arange(len(y)), noise)
     parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
-    return Rows(*parts)._replace(num_classes=num_classes), inputs, targets
+    return (
+        Rows(features, values, *parts)._replace(num_classes=num_classes, likelihood=likelihood, time=time),
+        encoding,
+        units,
+    )
+
+
+def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likelihood: Likelihood | None) -> Units:
+    if likelihood is not None:  # only one with a location and a scale can take the targets in other units
+        has_scale = is_regression(torch.from_numpy(y), likelihood)
+        return Units.of_outlying_targets(y, weight) if has_scale else Units(np.zeros(1), np.ones(1))
+    if noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
+        warn(
+            "A few extreme targets will dominate the fit. Drop them, give their noise=, take a logarithm of y, or use "
+            'a BaKerGPRegressor with likelihood="student_t".'
+        )
+    return Units.of_targets(y, weight, noise)
+
+
+def _plain_targets(y: Tensor, num_classes: int, likelihood: Likelihood | None) -> np.ndarray:
+    """Targets whose means say what a level or a season does: indicators of classes, and ranks if the noise is not Normal."""
+    if num_classes:
+        return np.eye(num_classes)[y.numpy()][:, num_classes == 2 :]
+    return y.numpy() if likelihood is None else stats.rankdata(y.numpy(), axis=0) / len(y)
+
+
+def _time(encoding: Encoding, table: Table) -> Time | None:
+    """The first column of dates, or else the only column, if it has numbers."""
+    used = [j for j in encoding.source.unique().tolist() if table.columns[j].kind]
+    dates = [j for j in used if table.columns[j].is_date]
+    if not dates and (len(used) != 1 or used[0] not in encoding.plain):
+        return None
+    feature = encoding.source.tolist().index((dates or used)[0])
+    return Time(feature, tuple(period / encoding.units.scale[feature] for period in CALENDAR if dates))
 
 
 def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> tuple[Any, ...]:
@@ -151,6 +204,8 @@ def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | 
 def _ranks(values: np.ndarray) -> np.ndarray:
     """For each row, its place among the distinct rows, in the order of their bytes."""
     flat = np.ascontiguousarray(values.reshape(len(values), -1) + 0)  # adding 0 turns -0.0 into 0.0
+    if flat.dtype.kind == "f":
+        flat[np.isnan(flat)] = np.nan  # of which there are many
     return np.unique(flat.view(f"V{flat.shape[1] * flat.itemsize}").ravel(), return_inverse=True)[1]
 
 

@@ -7,6 +7,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from .._utils.host import is_traced
 from ..linalg.moments import Moments
 
 MAX_ROWS = 2048
@@ -39,8 +40,9 @@ class Support(NamedTuple):
 
     def prior_share(self, x: Tensor) -> Tensor:
         """:math:`w`, ``n x 1``."""
-        excess = (KDTree(self.points).query(x.numpy(force=True), [1])[0] - self.radius).clip(0)
-        return torch.from_numpy(-np.expm1(-np.square(self.slope * excess)))
+        points, chunks = torch.tensor(self.points), [x] if is_traced(x) else x.cpu().split(MAX_ROWS)
+        distances = torch.cat([torch.cdist(chunk.double(), points, p=2).amin(-1, keepdim=True) for chunk in chunks])
+        return 1 - (-(self.slope * (distances - self.radius).clamp_min(0)).square()).exp()
 
     def added_variance(self, x: Tensor, mean: Tensor) -> Tensor:
         """For standardized targets: that share of the squared error, if they follow a standard Normal."""

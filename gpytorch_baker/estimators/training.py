@@ -92,8 +92,10 @@ class Training:
 
     def _is_not_bayesian(self, kl_weight: float) -> bool:
         """Whether the fit stops early, tempers the KL or most rows' likelihood, or sets each class against the rest."""
+        if self.rows.likelihood is not None:  # there is no correction for a regression whose noise is not Gaussian
+            return False
         is_tempered = kl_weight < 1 or bool(self.rows.weight.median() < 0.5)
-        return self.learner.overfits or is_tempered or self.rows.num_classes > 2
+        return self.learner.overfits or is_tempered or self.learner.is_one_against_rest
 
     def _search(self) -> None:
         rows, held = self.rows.hold_out() if self._is_not_bayesian(min(self.kl_weights)) else (self.rows, None)

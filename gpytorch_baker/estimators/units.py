@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .._utils.checks import warn
-from .._utils.rounding import MIN_RESOLUTION, is_constant
+from .._utils.rounding import is_constant
 
 EPS = np.finfo(float).eps
 MIN_ROWS_FOR_OUTLIERS = 25
@@ -46,16 +46,19 @@ class Units(NamedTuple):
         center, scale = _moments(y, weight)
         return cls(center, np.where(_varies(y) & (scale > 0), scale, 1e-8 * np.maximum(abs(center), 1)))
 
-    def warn_if_coarse(self, eps: np.ndarray) -> None:
-        """Warn if rows with this relative rounding error cannot tell apart the values of a column, such as times."""
-        steps = eps * abs(self.center) / 2
-        if len(coarse := np.flatnonzero((steps > 1) & (steps > MIN_RESOLUTION * self.scale) & (eps > EPS))):
-            warn(f"Column {coarse[0]} of X is too large for its type, so its values have merged. Load it as float64.")
+    @classmethod
+    def of_outlying_targets(cls, y: np.ndarray, weight: np.ndarray) -> "Units":
+        """For heavy-tailed noise: from targets that are clipped to their 10th and 90th percentiles, if those differ."""
+        clipped = y.clip(*np.quantile(y, [0.1, 0.9], 0))
+        return cls.of_targets(clipped if _varies(clipped).all() else y, weight, None)
 
-    def standardize(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            z = ((values - self.center) / self.scale).clip(-MAX_SIGMAS, MAX_SIGMAS)
-        return np.where(self.heavy_tailed, 3 * np.arcsinh(z / 3), z) if np.any(self.heavy_tailed) else z
+    def standardize(self, values: Tensor) -> Tensor:
+        z = ((values - torch.tensor(self.center)) / torch.tensor(self.scale)).clamp(-MAX_SIGMAS, MAX_SIGMAS)
+        if not np.any(self.heavy_tailed):
+            return z
+        size = torch.where(z < 0, -z, z) / 3  # onnxruntime has no asinh in float64
+        compressed = 3 * (size + (size * size + 1).sqrt()).log()
+        return torch.where(torch.tensor(self.heavy_tailed), torch.where(z < 0, -compressed, compressed), z)
 
 
 def has_outliers(values: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..linalg.dense import join
 from .modulated_baker_kernel import ModulatedBaKerKernel
+from .monotone import MonotoneInputKernel
+from .seasonal import SeasonalKernel
 from .warped_baker_kernel import WarpedBaKerKernel
 
 
@@ -25,6 +27,10 @@ def stationary_inputs(kernel: Kernel, x: Tensor) -> Tensor:
         return stationary_inputs(kernel.base_kernel, x) * kernel.outputscale.sqrt()[..., None, None]
     if isinstance(kernel, WarpedBaKerKernel):
         return stationary_inputs(kernel.base_kernel, kernel.warp(x))
+    if isinstance(kernel, MonotoneInputKernel):
+        return stationary_inputs(kernel.base_kernel, kernel.map(x))
+    if isinstance(kernel, SeasonalKernel):
+        return kernel.features(x)
     x = x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
     if isinstance(kernel, ModulatedBaKerKernel):
         return stationary_inputs(kernel.base_kernel, x)

@@ -89,23 +89,30 @@ class Frozen(nn.Module):
             with folding_constants(self) as real:
                 return real._exported_members(names, x, likelihood and real.likelihood)
         with full_precision():
-            inputs = as_inputs(self._model, x, "x")
-            latent = self._moments(inputs)
-            return attrgetter(*names)(Prediction(_observations(likelihood, latent, inputs)))
+            return attrgetter(*names)(self._prediction(as_inputs(self._model, x, "x"), likelihood))
 
-    def _exported_members(self, names: tuple[str, ...], x: tuple[Tensor, ...], likelihood: nn.Module | None) -> Any:
+    def _prediction(self, inputs: tuple[Tensor, ...], likelihood: nn.Module | None) -> Prediction:
+        """In one batch, with gradients."""
+        if is_traced(inputs[0]):
+            return self._exported_prediction(inputs, likelihood)
+        return Prediction(_observations(likelihood, self._moments(inputs), inputs))
+
+    def _exported_prediction(self, inputs: tuple[Tensor, ...], likelihood: nn.Module | None) -> Prediction:
         if self._recomputes:
             raise RuntimeError("The draws' factorizations are too large to keep in memory. Export fewer draws.")
+        latent = _check_rows(self._draw_moments(inputs), inputs[0], row_dim(self._model, inputs[0]))
+        return Prediction(exported_observations(self._model, _observations(likelihood, latent, inputs)))
+
+    def _exported_members(self, names: tuple[str, ...], x: tuple[Tensor, ...], likelihood: nn.Module | None) -> Any:
         inputs = as_inputs(self._model, x, "x")
-        dim = row_dim(self._model, inputs[0])
-        latent = _check_rows(self._draw_moments(inputs), inputs[0], dim)
-        prediction = Prediction(exported_observations(self._model, _observations(likelihood, latent, inputs)))
+        prediction, dim = self._exported_prediction(inputs, likelihood), row_dim(self._model, inputs[0])
         # A graph cannot raise, and a ReLU or a clamp may turn NaN into a number.
         entries = [(part if part.is_floating_point() else part.float()).isfinite().unsqueeze(-1) for part in inputs]
         is_valid = torch.cat([part.movedim(dim, 0).flatten(1) for part in entries], 1).all(1)
         results = tuple(
             getattr(prediction, name).where(
-                is_valid.unsqueeze(-1) if name.endswith("probs") or latent.mean.size(-1) > 1 else is_valid, torch.nan
+                is_valid.unsqueeze(-1) if name.endswith("probs") or prediction.latent.mean.size(-1) > 1 else is_valid,
+                torch.nan,
             )
             for name in names
         )

@@ -1,0 +1,76 @@
+"""The features of a column of categories: an indicator for each of a few levels, or the effect of each of many."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.decomposition import PCA
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.preprocessing import TargetEncoder
+from torch import Tensor
+
+from .._utils.seeds import new_seed
+from .columns import MAX_LEVELS
+
+MAX_EFFECTS = 4  # features of one column, for several targets or classes
+NUM_FOLDS = 10
+MIN_SCORE = 2.0  # in standard errors: how well the effects must predict rows that they were not computed from
+NUM_TREES, MAX_TREE_ROWS = 50, 8192
+
+
+class Levels(NamedTuple):
+    """Looks up a level's features. The last row of ``table`` is for a level that is missing or was not seen."""
+
+    column: int
+    table: Tensor
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        count = len(self.table) - 1
+        return self.table[torch.where((indices >= 0) & (indices < count), indices, count).long()]
+
+
+def indicators(indices: np.ndarray, num_levels: int) -> np.ndarray:
+    """The table of ``Levels``: for all of a few levels, or for those of many that are as common as one of a few."""
+    counts = np.bincount(indices[~np.isnan(indices)].astype(int), minlength=num_levels)
+    kept = np.flatnonzero(counts > (0 if num_levels <= MAX_LEVELS else len(indices) / MAX_LEVELS))
+    if len(kept) == num_levels <= 2:  # one says it all
+        return np.append(np.arange(num_levels), (num_levels - 1) / 2)[:, None]
+    return (np.arange(num_levels + 1)[:, None] == kept).astype(float)
+
+
+def residuals(others: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
+    """What the other columns leave unexplained of the targets ``y``, by a forest's out-of-bag predictions.
+
+    :return: At most ``count`` principal components.
+    """
+    y = PCA(count, svd_solver="full").fit_transform(y) if y.shape[1] > count else y - y.mean(0)
+    if not others.size:
+        return y
+    options = {"max_samples": min(len(y), MAX_TREE_ROWS), "min_samples_leaf": 5, "random_state": new_seed() % 2**32}
+    forest = RandomForestRegressor(NUM_TREES, max_features=0.5, oob_score=True, **options)
+    return y - forest.fit(others, y.squeeze(1) if y.shape[1] == 1 else y).oob_prediction_.reshape(y.shape)
+
+
+def effects(indices: np.ndarray, num_levels: int, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Each level's mean ``residual``, shrunk towards zero by empirical Bayes.
+
+    :return: The table of ``Levels``; the effects at the training rows, each without its own fold, so that no row's
+        feature holds its target; and whether those predict the residuals at all.
+    """
+    table, crossed = np.zeros((num_levels + 1, residual.shape[1])), np.zeros_like(residual)
+    rows = np.flatnonzero(~np.isnan(indices))
+    folds, levels = torch.randperm(len(rows)).numpy() % NUM_FOLDS, np.arange(num_levels, dtype=float)
+
+    def fitted(known: np.ndarray) -> np.ndarray:
+        encoder, columns = TargetEncoder([levels], target_type="continuous"), []
+        for y in residual[known].T:
+            columns.append(encoder.fit(indices[known, None], y).encodings_[0] - encoder.target_mean_)
+        return np.nan_to_num(np.column_stack(columns))
+
+    if len(rows) > 1:
+        table[:-1] = fitted(rows)
+        for fold in np.unique(folds):
+            held = rows[folds == fold]
+            crossed[held] = fitted(rows[folds != fold])[indices[held].astype(int)]
+    products = (crossed * residual).sum(1)
+    return table, crossed, bool(products.sum() > MIN_SCORE * np.sqrt(2 * np.square(products).sum()))

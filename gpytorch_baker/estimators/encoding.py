@@ -1,0 +1,218 @@
+"""From a table's numbers to a model's features: levels, seasons, missing values and standard units."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from .._utils.checks import warn
+from .._utils.host import is_traced
+from .._utils.rounding import MIN_RESOLUTION, warn_if_rounded
+from ..linalg.seasons import find_seasons
+from .categories import MAX_EFFECTS, Levels, effects, indicators, residuals
+from .columns import CATEGORIES, MAX_LEVELS, Column
+from .units import EPS, Units
+
+CALENDAR = tuple(86_400 * days for days in (1, 7, 365.2425))  # in seconds
+MIN_MISSING = 10  # from this many training rows on, a model can learn what it means that a column is missing
+NUM_DONORS, MAX_SAMPLE_ROWS = 16, 512
+CHUNK_ROWS = 4096
+
+
+class Phases(NamedTuple):
+    """The cosine and the sine of a date's place in each of its periods."""
+
+    column: int
+    periods: Tensor
+
+    def __call__(self, seconds: Tensor) -> Tensor:
+        angles = 2 * math.pi * (seconds.unsqueeze(-1) / self.periods)
+        return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+class IsMissing(NamedTuple):
+    column: int
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return values.isnan().unsqueeze(-1).to(values)
+
+
+@dataclass(eq=False)
+class Encoding:
+    """Maps ``n x d`` numbers to ``n x e`` features, in float64 on the CPU. The features follow the columns' order.
+
+    :param plain: The columns that are a feature themselves.
+    :param parts: Each makes features of one column.
+    :param source: The column of each feature.
+    :param rows: The features of some training rows. None in release 0.2.
+    :param is_known: For each of those, whether its column's value is known.
+    :param has_gaps: The columns that had an unknown value in training.
+    """
+
+    units: Units
+    plain: Tensor
+    parts: Sequence[Levels | Phases | IsMissing]
+    source: Tensor
+    rows: Tensor | None = None
+    is_known: Tensor | None = None
+    has_gaps: Sequence[int] = ()
+
+    @classmethod
+    def of_numbers(cls, units: Units) -> "Encoding":
+        return cls(units, torch.arange(len(units.center)), [], torch.arange(len(units.center)))
+
+    @property
+    def learned_gaps(self) -> list[int]:
+        """The columns whose absence is a feature."""
+        return [part.column for part in self.parts if isinstance(part, IsMissing)]
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """The features. A missing number becomes the mean of its :meth:`donors`."""
+        return self._filled(self.units.standardize(self._joined(values)), values)
+
+    def _joined(self, values: Tensor, made: Sequence[Tensor] | None = None) -> Tensor:
+        """:param made: In the place of what the parts make."""
+        made = [part(values[:, part.column]) for part in self.parts] if made is None else made
+        sources = [
+            *self.plain.tolist(),
+            *(p.column for p, m in zip(self.parts, made, strict=True) for _ in range(m.size(-1))),
+        ]
+        return torch.cat([values[:, self.plain], *made], -1)[:, torch.tensor(sources).argsort(stable=True)]
+
+    def _filled(self, features: Tensor, values: Tensor) -> Tensor:
+        if is_traced(values):
+            return (
+                features.where(~features.isnan(), self.donors(features, values).mean(0)) if self.has_gaps else features
+            )
+        for rows in features.isnan().any(1).nonzero()[:, 0].split(CHUNK_ROWS):
+            if len(rows):
+                fill = self.donors(features[rows], values[rows]).mean(0)
+                features[rows] = features[rows].where(~features[rows].isnan(), fill)
+        return features
+
+    def is_unknown(self, values: Tensor) -> Tensor:
+        """For each feature of each row, whether its column's value is missing, or a level that was not seen."""
+        return values.isnan()[:, self.source]
+
+    def donors(self, features: Tensor, values: Tensor) -> Tensor:
+        """``NUM_DONORS x n x e``: each unknown value is replaced by those of the nearest training rows that have one."""
+        assert self.rows is not None and self.is_known is not None
+        is_known, is_there = (~self.is_unknown(values)).double(), self.is_known.double()
+        own, theirs = features.where(is_known > 0, 0), self.rows.where(self.is_known, 0)
+        squares = (own * own) @ is_there.mT + is_known @ (theirs * theirs).mT - 2 * own @ theirs.mT
+        distances = (squares + 2) / (is_known @ is_there.mT + 1)  # one more feature, at the usual distance
+        result = features.unsqueeze(0).repeat(NUM_DONORS, 1, 1)
+        for column in self.has_gaps if is_traced(values) else values.isnan().any(0).nonzero()[:, 0].tolist():
+            is_own = self.source == column
+            rows = is_there[:, is_own].prod(1).nonzero()[:, 0]
+            if is_own.any() and len(rows):
+                nearest = distances[:, rows].topk(min(NUM_DONORS, len(rows)), largest=False).indices
+                taken = theirs[rows][nearest[:, torch.arange(NUM_DONORS) % nearest.size(-1)].mT]
+                result = torch.where(is_own & (is_known == 0), taken, result)
+        return result.where(~result.isnan(), 0)
+
+    def warn_if_coarse(self, eps: np.ndarray) -> None:
+        """Warn if rows with this relative rounding error cannot tell apart the values of a column, such as times."""
+        eps = eps[self.source.numpy()] if len(eps) > 1 else eps
+        steps = eps * abs(self.units.center) / 2
+        if len(coarse := self.source[(steps > 1) & (steps > MIN_RESOLUTION * self.units.scale) & (eps > EPS)]):
+            warn(f"Column {coarse[0]} of X is too large for its type, so its values have merged. Load it as float64.")
+
+
+class Table(NamedTuple):
+    """What an encoding needs to know beside the numbers.
+
+    :param eps: The relative rounding error of each column, or of all.
+    :param may_widen: If False, each column gives exactly one feature.
+    :param knows_seasons: Whether the model finds the seasons of a series by itself, so that it needs no ``Phases``.
+    """
+
+    columns: list[Column]
+    eps: np.ndarray
+    may_widen: bool
+    knows_seasons: bool
+
+
+def learn_encoding(x: np.ndarray, y: np.ndarray, weight: np.ndarray, table: Table) -> tuple[Encoding, Tensor]:
+    """The encoding of the training rows ``x``, and their features.
+
+    :param y: Standardized targets, or an indicator for each class: ``n x T``.
+    """
+    columns, eps, may_widen, knows_seasons = table
+    values, is_missing = torch.from_numpy(x), np.isnan(x)
+    warn_if_rounded(torch.from_numpy(_without_gaps(x)), torch.from_numpy(eps), "X")
+    pairs = _levels(x, y, columns, may_widen)
+    plain = [j for j, c in enumerate(columns) if c.kind != CATEGORIES and (c.kind or not may_widen)]
+    used = sorted({*plain, *(part.column for part, made in pairs if made.size(-1))})
+    for j in (j for j in plain if may_widen and columns[j].is_date and (len(used) > 1 or not knows_seasons)):
+        if periods := [s.period for s in find_seasons(x[~is_missing[:, j], j], y[~is_missing[:, j]], CALENDAR)]:
+            pairs.append((phases := Phases(j, torch.tensor(periods, dtype=torch.float64)), phases(values[:, j])))
+    has_gaps = [j for j in used if is_missing[:, j].any()]
+    pairs += [
+        (IsMissing(j), IsMissing(j)(values[:, j]))
+        for j in has_gaps
+        if may_widen and is_missing[:, j].sum() >= MIN_MISSING
+    ]
+    plain = plain if used else [0]  # a model needs a feature
+    source = np.sort([*plain, *(part.column for part, made in pairs for _ in range(made.size(-1)))])
+
+    encoding = Encoding(
+        Units(eps, eps), torch.tensor(plain).long(), [p for p, _ in pairs], torch.from_numpy(source), has_gaps=has_gaps
+    )
+    raw = encoding._joined(values, [made for _, made in pairs])
+    encoding.units = Units.of_inputs(_without_gaps(raw.numpy()), weight, np.broadcast_to(eps, len(columns))[source])
+    features = encoding.units.standardize(raw)
+    sample = _spread_sample(is_missing[:, has_gaps])
+    encoding.rows, encoding.is_known = features[sample], ~encoding.is_unknown(values[sample])
+    features = encoding._filled(features, values)
+    encoding.rows = features[sample]
+    return encoding, features
+
+
+def _levels(x: np.ndarray, y: np.ndarray, columns: list[Column], may_widen: bool) -> list[tuple[Levels, Tensor]]:
+    """For each column of categories, its part and the features of the training rows."""
+    pairs = []
+    by_effects = [
+        j for j, c in enumerate(columns) if c.kind == CATEGORIES and len(c.levels) > (MAX_LEVELS if may_widen else 2)
+    ]
+    if by_effects:
+        others = [j for j, column in enumerate(columns) if j not in by_effects and column.kind]
+        residual = residuals(_ranks(x[:, others]), y, MAX_EFFECTS if may_widen else 1)
+    for j, column in enumerate(columns):
+        if column.kind == CATEGORIES and (may_widen or j not in by_effects):
+            part = Levels(j, torch.from_numpy(indicators(x[:, j], len(column.levels))))
+            pairs.append((part, part(torch.from_numpy(x[:, j]))))
+        if j in by_effects:
+            table, crossed, is_useful = effects(x[:, j], len(column.levels), residual)
+            if is_useful or not may_widen:
+                pairs.append((Levels(j, torch.from_numpy(table)), torch.from_numpy(crossed)))
+    return pairs
+
+
+def _ranks(x: np.ndarray) -> np.ndarray:
+    """A forest reads float32, which would merge dates, or overflow."""
+    return stats.rankdata(x, axis=0, nan_policy="omit") if x.size else x
+
+
+def _without_gaps(x: np.ndarray) -> np.ndarray:
+    """With each column's own values in the place of its NaN, so that its statistics stay about the same."""
+    is_missing = np.isnan(x)
+    x = x.copy() if is_missing.any() else x
+    for j in np.flatnonzero(is_missing.any(0)):
+        known = np.sort(x[~is_missing[:, j], j])
+        x[is_missing[:, j], j] = (
+            known[np.linspace(0, len(known), is_missing[:, j].sum() + 2)[1:-1].astype(int)] if len(known) else 0
+        )
+    return x
+
+
+def _spread_sample(is_missing: np.ndarray) -> Tensor:
+    """Random rows, and for each column with gaps enough rows that have it."""
+    order = np.random.RandomState(0).permutation(len(is_missing))
+    chosen = [order[:MAX_SAMPLE_ROWS], *(order[~gaps[order]][:NUM_DONORS] for gaps in is_missing.T)]
+    return torch.tensor(list(dict.fromkeys(np.concatenate(chosen).tolist())))

@@ -1,0 +1,35 @@
+"""How much each of the user's columns matters to a fitted model."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..linalg.moments import Moments
+from .likelihoods import observations_of
+from .predictor import Predictor
+
+NUM_ROWS = 256
+
+
+@torch.no_grad()
+def importances(predictor: Predictor, num_columns: int) -> np.ndarray:
+    """Sobol's total effects, scaled to sum to 1.
+
+    That of a column is the mean squared change of the prediction at training rows, when the column takes the value of
+    another row. The prediction is the latent mean in standard units, or the probabilities of the classes.
+    """
+    encoding = predictor.inputs
+    assert encoding is not None and encoding.rows is not None
+    rows, effects = encoding.rows[:NUM_ROWS], np.zeros(num_columns)
+
+    def predictions(features: Tensor) -> Tensor:
+        latent = Moments(*predictor.outputs(predictor.run, features)[:2])
+        if predictor.targets is not None:
+            return latent.mean.mean(0)
+        return observations_of(predictor.likelihood, latent).approximate_log_probs().exp().mean(0)
+
+    expected = predictions(rows)
+    for column in encoding.source.unique().tolist():
+        changed = torch.where(encoding.source == column, rows.roll(1, 0), rows)
+        effects[column] = (predictions(changed) - expected).square().sum()
+    return effects / (effects.sum() or 1)

@@ -1,0 +1,69 @@
+"""A fitted estimator as one torch module."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._utils.checks import check_tensor
+from .._utils.host import is_traced
+from .._utils.precision import full_precision
+from .._utils.rows import as_inputs
+from ..export.moments import exported_observations
+from ..export.tracing import folding_constants, is_export
+from ..prediction import Prediction
+from .predictor import Predictor
+
+
+class FrozenEstimator(nn.Module):
+    """Maps an estimator's ``numeric_inputs`` to its predictions, in float64. ``estimator.freeze()`` makes these.
+
+    A regressor's gives what ``predict(X, return_std=True)`` does, and a classifier's what ``predict_proba`` does. It is
+    differentiable in its input, and later changes to the estimator do not reach it.
+
+    :param input_shape: That of one input.
+    :param classes: For a classifier, ``S x C``: which of all its classes each class that had any weight is.
+    """
+
+    classes: Tensor | None
+
+    def __init__(self, predictor: Predictor, input_shape: tuple[int, ...], classes: Tensor | None) -> None:
+        super().__init__()
+        self.predictor, self.input_shape = copy.deepcopy(predictor), tuple(input_shape)
+        self.frozen = self.predictor.new_frozen()
+        self.register_buffer("classes", classes)
+        self.training = False
+
+    def train(self, mode: bool = True) -> "FrozenEstimator":
+        return self
+
+    def forward(self, x: Tensor) -> Any:
+        if not isinstance(x, Tensor):
+            check_tensor("x", x)
+        if x.shape[1:] != self.input_shape:
+            expected = " x ".join(map(str, self.input_shape))
+            raise ValueError(f"x must be n x {expected}, as numeric_inputs gives it, but has shape {tuple(x.shape)}.")
+        if is_export(x):
+            with folding_constants(self) as real:
+                return real._outputs(x)
+        with full_precision():
+            return self._outputs(x)
+
+    def _outputs(self, x: Tensor) -> Any:
+        frozen, predictor, like = self.frozen, self.predictor, next(self.frozen.parameters())
+        x = x.cpu().double() if predictor.inputs is not None else x.to(like) if x.is_floating_point() else x
+
+        def run(rows: Tensor) -> Prediction:
+            rows = rows.to(like) if rows.is_floating_point() else rows.to(like.device)
+            return frozen._prediction(as_inputs(frozen._model, rows, "x"), frozen.likelihood)
+
+        prediction = predictor.distribution(run, x)
+        if is_traced(x):
+            exported_observations(frozen, prediction.observations)
+        is_valid = predictor.is_valid(x)
+        if self.classes is not None:
+            return (prediction.probs @ self.classes.to(prediction.probs)).where(is_valid.unsqueeze(-1), torch.nan)
+        is_valid = is_valid.unsqueeze(-1) if prediction.latent.mean.size(-1) > 1 else is_valid
+        moments = prediction.observed_mean, prediction.observed_variance.sqrt()
+        return tuple(part.where(is_valid, torch.nan) for part in moments)

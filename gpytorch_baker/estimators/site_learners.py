@@ -1,0 +1,131 @@
+"""GPs with a likelihood that is not Gaussian, by expectation propagation. The fitted model is a regression on sites."""
+
+from collections.abc import Sequence
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import GaussianLikelihood, Likelihood
+from gpytorch.means import ConstantMean, Mean
+from torch import Tensor
+
+from ..linalg.kernel_matrices import dense_float64
+from ..linalg.vecchia import condition_last
+from ..models import NearestNeighborGP
+from ..nn.field import sharing_field_values
+from .gp_learners import NUM_NEIGHBORS, Dense, DenseGP, OnNeighbors, fixed_noise, num_test_neighbors
+from .learner import Learner
+from .likelihoods import batch_of
+from .propagation import Evidence, Normal, Sites, assimilate, evidence_of, propagate
+from .rows import Rows
+
+DAMPING = 0.6
+FIRST_VARIANCE, FIRST_UPDATES = 9.0, 8  # the first sites are those of rows that are independent, with this variance
+FINAL_SWEEPS = 3
+CHUNK_ROWS = 512
+
+
+@torch.no_grad()
+def first_sites(rows: Rows, likelihood: Likelihood) -> tuple[Sites, Tensor]:
+    """Sites to start from, and the latent values that they imply, ``n x T``."""
+    parts = []
+    for index in torch.arange(rows.size).split(16 * CHUNK_ROWS):
+        zeros, chunk = rows.x.new_zeros(rows.num_outputs, len(index)), rows.take(index)
+        prior, sites = Normal(zeros, zeros + FIRST_VARIANCE), Sites(zeros + 1 / FIRST_VARIANCE, zeros)
+        for _ in range(FIRST_UPDATES):
+            sites = assimilate(prior, evidence_of(likelihood, chunk.y.flatten()), zeros[0] + 1, sites)[1]
+        parts.append([*(part * chunk.weight for part in sites), prior.times(*sites).mean])
+    precision, shift, values = (torch.cat(part, -1) for part in zip(*parts, strict=True))
+    return Sites(precision, shift), values.mT
+
+
+class SiteLearner(Learner):
+    """Keeps a site for each training row, and improves those of a batch whenever it scores that batch."""
+
+    precision: Tensor
+    shift: Tensor
+
+    def __init__(self, model: torch.nn.Module, likelihood: Likelihood, sites: Sites) -> None:
+        super().__init__(model, likelihood)
+        self.register_buffer("precision", sites.precision)
+        self.register_buffer("shift", sites.shift)
+
+    def kl_weights(self, num_rows: int) -> Sequence[float]:
+        return super().kl_weights(num_rows)[:1]
+
+    def model_targets(self, y: Tensor) -> Tensor:
+        return y.mT.squeeze(0)
+
+    def propagate(self, batch: Rows, evidence: Evidence, sites: Sites) -> tuple[Tensor, Sites]:
+        """The log likelihood of the batch, and better sites for it."""
+        raise NotImplementedError
+
+    def log_likelihood(self, batch: Rows) -> Tensor:
+        sites = self._sites(batch.position)
+        with sharing_field_values():
+            value, better = self.propagate(batch, evidence_of(self.likelihood, batch.y.flatten()), sites)
+        self.precision[:, batch.position], self.shift[:, batch.position] = map(torch.lerp, sites, better, [DAMPING] * 2)
+        return value.sum()
+
+    def _sites(self, positions: Tensor) -> Sites:
+        return Sites(self.precision[:, positions], self.shift[:, positions])
+
+    def _regress_on_sites(self, rows: Rows) -> None:
+        precision, shift = (part.squeeze(0) for part in self._sites(rows.position))
+        self.model.set_train_data(rows.x, shift / precision, strict=False)
+        self.model.likelihood = fixed_noise(1 / precision)
+
+
+class DenseSites(SiteLearner, Dense):
+    """One sweep of expectation propagation for each step."""
+
+    learning_rate = 0.15
+
+    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None, likelihood: Likelihood, sites: Sites) -> None:
+        super().__init__(DenseGP(rows.x, sites.shift, GaussianLikelihood(), kernel, mean), likelihood, sites)
+
+    def propagate(self, batch: Rows, evidence: Evidence, sites: Sites) -> tuple[Tensor, Sites]:
+        covariance = dense_float64(self.model.covar_module(batch.x))
+        return propagate(covariance, self.model.mean_module(batch.x), evidence, batch.weight, sites)
+
+    def condition(self, rows: Rows) -> None:
+        rows = rows.to(self.device)
+        for _ in range(FINAL_SWEEPS):  # so far the sites were fitted to other parameters, and maybe to subsets
+            self.log_likelihood(rows)
+        self._regress_on_sites(rows)
+
+
+class NeighborSites(SiteLearner, OnNeighbors):
+    """Each row's prior comes from the sites of its earlier neighbours, as in assumed density filtering."""
+
+    def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None, likelihood: Likelihood, sites: Sites) -> None:
+        mean = ConstantMean(batch_shape=batch_of(rows.num_outputs)) if mean is None else mean
+        counts = {"num_neighbors": NUM_NEIGHBORS, "num_test_neighbors": num_test_neighbors(rows)}
+        model = NearestNeighborGP(rows.x, sites.shift.squeeze(0), GaussianLikelihood(), kernel, mean=mean, **counts)  # type: ignore[arg-type]
+        super().__init__(model, likelihood, sites)
+        self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
+        self.register_buffer("positions", rows.position.clone(), persistent=False)  # and the reverse
+
+    def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
+        rows = rows.to(self.device)
+        self.index[rows.position], self.positions = torch.arange(rows.size, device=self.device), rows.position
+        self.model.set_train_data(rows.x, strict=False)
+
+    def propagate(self, batch: Rows, evidence: Evidence, sites: Sites) -> tuple[Tensor, Sites]:
+        """Classes that share their kernel share their neighbours and their covariances too."""
+        model, index, inputs = self.model, self.index[batch.position], self.model.train_inputs[0]
+        members = model.covar_module.batch_shape or torch.Size([1])
+        neighbors = model.training_neighbors(model.covar_module, inputs, members, index, NUM_NEIGHBORS)
+        x = inputs[torch.cat([neighbors, index.view(-1, 1, 1).expand(-1, *members, 1)], -1)]
+        mean, covariance = model.mean_module(x), dense_float64(model.covar_module(x))
+        outputs, positions = torch.arange(len(self.shift), device=self.device).unsqueeze(-1), self.positions[neighbors]
+        noise = 1 / self.precision[outputs, positions]
+        residual = self.shift[outputs, positions] * noise - mean[..., :-1]
+        change, variance = condition_last(covariance, noise, residual, neighbors >= 0)
+        prior = Normal((mean[..., -1] + change).mT, variance.mT.clamp_min(1e-12))
+        return assimilate(prior, evidence, batch.weight, sites)
+
+    def condition(self, rows: Rows) -> None:
+        self.begin_stage(rows := rows.to(self.device))
+        for index in torch.arange(rows.size).split(CHUNK_ROWS) * FINAL_SWEEPS:
+            self.log_likelihood(rows.take(index))
+        self._regress_on_sites(rows)

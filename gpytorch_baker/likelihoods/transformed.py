@@ -1,0 +1,74 @@
+"""Observations that are a rising function of those of another observation model."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from ..linalg.moments import Moments
+from .observations import ObservationModel
+
+
+class Rescaled(ObservationModel):
+    """``center + scale * y``, for the ``y`` of ``inner``. The latent values are rescaled alike."""
+
+    def __init__(self, inner: ObservationModel, center: float, scale: float) -> None:
+        self.inner, self.center, self.scale = inner, center, scale
+        self.latent = Moments(center + scale * inner.latent.mean, scale**2 * inner.latent.variance)
+
+    @property
+    def export_obstacle(self) -> str | None:
+        return self.inner.export_obstacle
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self.inner.log_prob((y.double() - self.center) / self.scale) - math.log(self.scale)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        mean, variance = self.inner.moments()
+        return self.center + self.scale * mean, self.scale**2 * variance
+
+    def log_probs(self) -> Tensor:
+        return self.inner.log_probs()
+
+    def quantile(self, probability: float) -> Tensor:
+        return self.center + self.scale * self.inner.quantile(probability)
+
+    def sample(self, f: Tensor) -> Tensor:
+        return self.center + self.scale * self.inner.sample((f - self.center) / self.scale)
+
+
+class LogNormal(ObservationModel):
+    """``exp(y)``, for the ``y`` of ``inner``, whose noise is Gaussian. The latent values stay logarithms.
+
+    >>> from .gaussian import Gaussian
+    >>> zeros = torch.zeros(1, 1, 1)
+    >>> LogNormal(Gaussian(None, Moments(zeros, zeros), noise=2.0)).moments()[0]
+    tensor([[[2.7183]]])
+    """
+
+    export_obstacle = None
+
+    def __init__(self, inner: Any) -> None:
+        self.inner, self.latent = inner, inner.latent
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        if not (y > 0).all():
+            raise ValueError("y has values outside the support of a log-normal distribution, which is positive.")
+        return self.inner.log_prob(y.log()) - self.inner.as_outputs("y", y).log().sum(-1)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        location, variance = self.inner.moments()
+        mean = (location + variance / 2).exp()
+        return mean, mean.square() * (variance.exp() - 1)
+
+    def log_probs(self) -> Tensor:
+        return self.inner.log_probs()
+
+    def quantile(self, probability: float) -> Tensor:
+        return self.inner.quantile(probability).exp()
+
+    def sample(self, f: Tensor) -> Tensor:
+        return self.inner.sample(f).exp()
+
+    def under(self, draws: Tensor) -> ObservationModel:
+        return LogNormal(self.inner.under(draws))
