@@ -119,10 +119,13 @@ def probabilities(method: str, x: pd.DataFrame, y: np.ndarray, test: pd.DataFram
 def mean_and_quantiles(
     method: str, x: pd.DataFrame, y: np.ndarray, test: pd.DataFrame, is_count: bool, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    places = [0, -1] if is_count else list(range(len(LEVELS)))  # counts are scored by their interval alone
+    quantiles = np.zeros((len(test), len(LEVELS)))
     if method == "BaKerGP":
         model = BaKerGPRegressor(likelihood="negative_binomial" if is_count else "gaussian", random_state=seed)
         prediction = model.fit(x, y).predict_distribution(test)
-        return prediction.observed_mean.numpy(), prediction.quantile(LEVELS).numpy().T
+        quantiles[:, places] = prediction.quantile([LEVELS[place] for place in places]).numpy().T
+        return prediction.observed_mean.numpy(), quantiles
     x, test, text = for_trees(x, test)
     if method == "CatBoost":
         center, scale = y.mean(), y.std()
@@ -131,8 +134,7 @@ def mean_and_quantiles(
         quantiles = center + scale * stats.norm.ppf(LEVELS, mean[:, None], variance[:, None] ** 0.5)
         return catboost(x, y, text, "RMSE").predict(test), quantiles
     model = boosting(x, y, text, "poisson" if is_count else "squared_error")
-    quantiles = np.zeros((len(test), len(LEVELS)))
-    for place in (0, -1) if is_count else range(len(LEVELS)):  # counts are scored by their interval alone
+    for place in places:
         options = {"quantile": LEVELS[place]} | ({} if is_count else {"max_leaf_nodes": model.max_leaf_nodes})
         quantiles[:, place] = boosting(x, y, text, "quantile", **options).predict(test)
     return model.predict(test), quantiles if is_count else np.sort(quantiles)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, MaternKernel
+from gpytorch.kernels import Kernel, MaternKernel
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, Likelihood
 from gpytorch.means import Mean
 
@@ -47,36 +47,35 @@ class _GP(Estimator):
         self._check_memory(rows, route, num_inducing)
         likelihood = (rows.likelihood and rows.likelihood.double()) or _class_likelihood(rows.num_classes)
         sites, values = (None, rows.clipped_y) if likelihood is None else first_sites(rows, likelihood)
-        parts = self._default_model(rows, route) if own is None else FieldModel(own, None)
+        base = parts = self._default_model(rows, route) if own is None else FieldModel(own, None)
+        time = None
+        if own is None and rows.time is not None and not rows.num_classes and route != "streaming":
+            time = TimeTerms(rows.time, rows.x, values)
+            parts = time.added_to(base)
         if self.mean is not None:
             parts = parts._replace(mean=own_copy("mean", self.mean, Mean))
-        has_time = own is None and rows.time is not None and not rows.num_classes and route != "streaming"
-        time = TimeTerms(rows.time, rows.x, values) if has_time else None  # type: ignore[arg-type]
-        kernel = parts.kernel if time is None else AdditiveKernel(parts.kernel, *time.kernels)
 
         learner: Learner
         if route == "variational":
-            learner = Variational(rows, kernel, parts.mean, num_inducing)
+            learner = Variational(rows, parts.kernel, parts.mean, num_inducing)
         elif route == "streaming":
-            learner = Streaming(rows, kernel, parts.mean)
+            learner = Streaming(rows, parts.kernel, parts.mean)
         elif likelihood is not None and sites is not None:
-            learner = (DenseSites if route == "dense" else NeighborSites)(rows, kernel, parts.mean, likelihood, sites)
+            learner = (DenseSites if route == "dense" else NeighborSites)(rows, *parts[:2], likelihood, sites)
         elif route == "neighbors" or (own is None and rows.size > DenseRegression.batch_size):
-            learner = Neighbors(rows, parts._replace(kernel=kernel), is_dense=route == "dense")
+            learner = Neighbors(rows, parts, is_dense=route == "dense")
         else:
-            learner = DenseRegression(rows, kernel, parts.mean, parts.noise)
+            learner = DenseRegression(rows, *parts)
 
         y = None if rows.num_classes else learner.model_targets(values)
-        learner.double()
-        initialize_from_data(
-            learner.model, rows.x, y, likelihood=GaussianLikelihood() if rows.likelihood else learner.likelihood
-        )
+        stand_in = GaussianLikelihood() if rows.likelihood else learner.likelihood  # the values are latent ones
+        initialize_from_data(learner.double().model, rows.x, y, likelihood=stand_in)
         if own is None and route != "streaming":
-            start_default(parts.kernel, is_regression=not rows.num_classes)
+            start_default(base.kernel, is_regression=not rows.num_classes)
         if time is not None:
-            time.start(parts.kernel)
+            time.start(base.kernel)
         if own is None and isinstance(learner, OnNeighbors):
-            learner.start_lengthscale(rows, next(k for k in parts.kernel.modules() if isinstance(k, MaternKernel)))
+            learner.start_lengthscale(rows, next(k for k in base.kernel.modules() if isinstance(k, MaternKernel)))
         return learner
 
     def _check_memory(self, rows: Rows, route: str, num_inducing: int) -> None:

@@ -3,19 +3,20 @@
 from typing import Any
 
 import torch
-from gpytorch.constraints import Positive
-from gpytorch.kernels import Kernel, LinearKernel
+from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, ScaleKernel
 from torch import Tensor
 
 from ..kernels.seasonal import SeasonalKernel
 from ..linalg.seasons import find_seasons
 from .dense import MaternKernel
+from .fields import FieldModel
 from .kernels import scaled
 from .likelihoods import batch_of
 from .rows import Time
 
-FIRST_DRIFT = 10.0  # a season's lengthscale, in standard deviations of the time
-DRIFT_NU = 1.5
+FIRST_DRIFT = 10.0  # a season's lengthscale. All are in standard deviations of the time
+FIRST_LEVELS = {2.5: (3.0, 1.0), 0.5: (0.3, 0.02)}  # for each smoothness, the lengthscale and the variance
 
 
 class TimeTerms:
@@ -26,15 +27,26 @@ class TimeTerms:
 
     def __init__(self, time: Time, x: Tensor, y: Tensor) -> None:
         self.seasons = find_seasons(x[:, time.feature].numpy(), y.numpy(), time.usual_periods)
+        self.is_seasonal_series = bool(self.seasons) and x.size(-1) == 1
         options: Any = {"active_dims": [time.feature]}
         terms = [LinearKernel(**options).initialize(variance=1.0).requires_grad_(False)]
         for season in self.seasons:
-            drift = MaternKernel(DRIFT_NU, lengthscale_constraint=Positive(torch.exp, torch.log), **options)
+            longer = GreaterThan(season.period, torch.exp, torch.log)  # or the term could stand in for the noise
+            drift = MaternKernel(1.5, lengthscale_constraint=longer, **options)
             terms.append(SeasonalKernel(season, time.feature) * drift)
         self.kernels = [scaled(term, batch_of(y.size(-1))).double() for term in terms]
 
+    def added_to(self, model: FieldModel) -> FieldModel:
+        """In a seasonal series the field leaves the mean, where it would carry cycles of its own into a forecast."""
+        mean = None if self.is_seasonal_series else model.mean
+        return FieldModel(AdditiveKernel(model.kernel, *self.kernels), mean, model.noise)
+
     def start(self, rest: Kernel) -> None:
-        """Each season starts with the variance that the periodogram gives it, and hardly drifts."""
+        """A season starts with the variance of its peaks, and hardly drifts. In a series the ``rest`` is its level."""
         for term, season in zip(self.kernels[1:], self.seasons, strict=True):
             term.outputscale = max(season.variances.sum(), 1e-6)
             term.base_kernel.kernels[1].lengthscale = FIRST_DRIFT
+        for term in rest.modules() if self.is_seasonal_series else ():
+            if isinstance(term, ScaleKernel):
+                matern = next(part for part in term.modules() if isinstance(part, MaternKernel))
+                matern.lengthscale, term.outputscale = FIRST_LEVELS[matern.nu]
