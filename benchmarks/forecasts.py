@@ -33,7 +33,7 @@ SEASONAL_ORDERS = ((0, 0), (0, 1), (1, 0), (1, 1))
 
 
 class Task(NamedTuple):
-    """In rows: the period, how far to forecast, and the distance between two origins. The last forecast ends the data."""
+    """In rows: the period, the length of a forecast, and the distance between origins. The last one ends the data."""
 
     period: int
     horizon: int
@@ -57,7 +57,7 @@ def series(name: str) -> tuple[Any, np.ndarray]:
 
 
 def sarima(y: np.ndarray, task: Task) -> np.ndarray:
-    """Differences by the tests of Hyndman and Khandakar (2008). The AICc chooses the orders, and whether to take logs."""
+    """Differences by the tests of Hyndman and Khandakar (2008). The AICc chooses the orders, and logarithms or not."""
     parts = STL(y, period=task.period).fit()
     seasonal = int(1 - parts.resid.var() / (parts.resid + parts.seasonal).var() > 0.64)
     plain = int(kpss(y[task.period :] - y[: -task.period] if seasonal else y)[1] < 0.05)

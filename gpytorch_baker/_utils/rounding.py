@@ -1,5 +1,8 @@
 """Columns that are at the limit of their floating-point type."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,8 +32,11 @@ def is_constant(x: Tensor, eps: Tensor | float) -> Tensor:
     return high / 2 - low / 2 <= ROUNDING_STEPS / 2 * rounding_step(x, eps)
 
 
-def warn_if_rounded(x: Tensor, eps: Tensor | float, name: str) -> None:
-    """Warn of a column of ``n x d`` that lies so far from zero that its type has merged its values."""
+def warn_if_rounded(x: Tensor, eps: Tensor | float, name: str, columns: Sequence[Any] = ()) -> None:
+    """Warn of a column of ``n x d`` that lies so far from zero that its type has merged its values.
+
+    :param columns: Their names. Default: their indices.
+    """
     low, high = x.double().aminmax(dim=0)
     steps, is_flat = rounding_step(x, eps)[0], is_constant(x, eps)[0]
     is_far = (low < high) & (high - low < torch.minimum(low.abs(), high.abs()))
@@ -38,8 +44,8 @@ def warn_if_rounded(x: Tensor, eps: Tensor | float, name: str) -> None:
     for column in (is_far & ~(is_flat & (steps < 1))).nonzero()[:, 0].tolist():  # whole numbers are never a residue
         if x[:, column].double().unique().diff().median() <= steps[column]:
             warn(
-                f"Column {column} of {name} is near {high[column]:.3g}, where its type rounds to steps of "
-                f"{steps[column]:.3g}, so its values have merged. Load it as float64, or subtract an offset before "
-                "converting it to float32."
+                f"Column {columns[column] if columns else column!r} of {name} is near {high[column]:.3g}, where its "
+                f"type rounds to steps of {steps[column]:.3g}, so its values have merged. Load it as float64, or "
+                "subtract an offset before converting it to float32."
             )
             return

@@ -166,7 +166,7 @@ class Estimator(BaseEstimator):
         self._check_shape(x.shape)
         if self._predictor.inputs is None:
             return self._as_model_input(x)
-        self._predictor.inputs.warn_if_coarse(precisions(X))
+        self._predictor.inputs.warn_if_coarse(precisions(X), self._columns)
         return x
 
     def numeric_inputs(self, X: Any) -> Tensor:
@@ -188,14 +188,11 @@ class Estimator(BaseEstimator):
     def freeze(self) -> FrozenEstimator:
         """A torch module from :meth:`numeric_inputs` to the predictions, for ``torch.export`` and ONNX."""
         check_is_fitted(self)
+        example = np.zeros((1, *self._input_shape))
+        example = self._as_model_input(example) if self._predictor.inputs is None else example
         with _cpu_by_default():
             classes = torch.eye(len(self.classes_), dtype=torch.float64)[self._seen] if is_classifier(self) else None
-            shape = (
-                self._as_model_input(np.zeros((1, *self._input_shape))).shape[1:]
-                if self._predictor.inputs is None
-                else self._input_shape
-            )
-            return FrozenEstimator(self._predictor, shape, classes)
+            return FrozenEstimator(self._predictor, example.shape[1:], classes)
 
     @property
     def categories_(self) -> dict[Any, tuple[Any, ...]]:
@@ -205,7 +202,7 @@ class Estimator(BaseEstimator):
 
     @property
     def feature_importances_(self) -> np.ndarray:
-        """For each column of ``X``, its share of how much the prediction changes when a column takes another row's value."""
+        """For each column of ``X``, how much the prediction changes when it is shuffled. The shares sum to 1."""
         check_is_fitted(self)
         if self._columns is None:
             raise AttributeError(
@@ -242,9 +239,7 @@ class Regressor(RegressorMixin, Estimator):
         return self._fit(X, y, sample_weight, noise)
 
     def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
-        y = check_X_y(
-            np.empty((len(x), 1), bool), y, multi_output=True, y_numeric=True, ensure_min_samples=2, estimator=self
-        )[1]
+        y = _checked_targets(y, len(x), self, multi_output=True, y_numeric=True)
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
         self.n_outputs_, weight = y.shape[1], _weights(sample_weight, len(x))
         y, likelihood = read_targets(self.likelihood, y, noise is not None)
@@ -353,7 +348,7 @@ class Classifier(ClassifierMixin, Estimator):
         return self._fit(X, y, sample_weight)
 
     def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
-        y = check_X_y(np.empty((len(x), 1), bool), y, ensure_min_samples=2, estimator=self)[1]
+        y = _checked_targets(y, len(x), self)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         weight = _weights(sample_weight, len(x))
@@ -395,6 +390,10 @@ class Classifier(ClassifierMixin, Estimator):
 def _as_array(X: Any, estimator: Estimator) -> np.ndarray:
     """Inputs that are no table, such as images."""
     return check_array(check_unmasked("X", X), dtype="numeric", allow_nd=True, estimator=estimator, input_name="X")
+
+
+def _checked_targets(y: Any, num_rows: int, estimator: Estimator, **options: Any) -> np.ndarray:
+    return check_X_y(np.empty((num_rows, 1), bool), y, ensure_min_samples=2, estimator=estimator, **options)[1]
 
 
 def _cpu_by_default() -> AbstractContextManager[Any]:

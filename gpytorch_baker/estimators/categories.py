@@ -1,4 +1,4 @@
-"""The features of a column of categories: an indicator for each of a few levels, or the effect of each of many."""
+"""The features of a column of categories: indicators of its common levels, and the effect of each level."""
 
 from typing import NamedTuple
 

@@ -25,8 +25,9 @@ NUMBERS, DATES, ZONED_DATES, DURATIONS, CATEGORIES = (
     "durations",
     "categories",
 )
-MAX_LEVELS = 12  # a column with more is encoded by its targets, and needs two rows of a level to know it
+MAX_LEVELS = 12  # of more, only the common ones get an indicator, and it takes two rows to know one
 MIN_LOOKALIKES = 0.9  # the share of a text column's distinct values that must look like numbers, or like dates
+SECOND = np.timedelta64(1, "s")
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"\d\d?:\d\d.*"
@@ -80,9 +81,7 @@ def learn_columns(X: Any) -> tuple[list[Column], np.ndarray]:
     columns, numbers = [], []
     for given in _columns_of(X):
         name, kind, values = parsed = _parsed(given)
-        if kind != CATEGORIES and any(
-            isinstance(value, str) for value in given.values[: len(values) * (not given.kind)]
-        ):
+        if given.kind is None and kind != CATEGORIES and any(isinstance(value, str) for value in given.values):
             warn(f"Column {name!r} of X is text, and was read as {kind}. {_how_to_parse(kind != NUMBERS)}")
         counts = Counter(value for value in values if value is not None) if kind == CATEGORIES else {}
         levels = sorted((level for level in counts if counts[level] > 1 or len(counts) <= MAX_LEVELS), key=str)
@@ -99,14 +98,10 @@ def read_columns(X: Any, columns: list[Column]) -> np.ndarray:
 def _numbers(given: _Values, column: Column) -> np.ndarray:
     if column.kind is None:
         return np.full(len(given.values), np.nan)
-    _, kind, values = (
-        given
-        if column.kind == CATEGORIES
-        else _parsed(given._replace(kind=None) if given.kind == CATEGORIES else given)
-    )
     if column.kind == CATEGORIES:
         indices = {level: index for index, level in enumerate(column.levels)}
-        return np.array([indices.get(value, np.nan) for value in values.tolist()], float)
+        return np.array([indices.get(value, np.nan) for value in given.values.tolist()], float)
+    _, kind, values = _parsed(given._replace(kind=None) if given.kind == CATEGORIES else given)
     if kind != column.kind and (kind == CATEGORIES or not np.isnan(values).all()):
         raise ValueError(f"Column {column.name!r} of X held {column.kind} in fit, but now holds {kind}. Convert it.")
     if np.isinf(values).any():
@@ -121,10 +116,8 @@ def _columns_of(X: Any) -> Iterator[_Values]:
         yield from map(_of_series, frame.iter_columns())
         return
     array = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
-    for index, (values, is_masked) in enumerate(
-        zip(array.T, np.broadcast_to(np.ma.getmask(X), array.shape).T, strict=True)
-    ):
-        yield _of_array(index, values, is_masked)
+    is_masked = np.broadcast_to(np.ma.getmask(X), array.shape)
+    yield from map(_of_array, range(array.shape[1]), array.T, is_masked.T)
 
 
 def _of_series(series: Any) -> _Values:
@@ -144,29 +137,24 @@ def _of_series(series: Any) -> _Values:
 
 def _of_array(name: Any, values: np.ndarray, is_missing: np.ndarray) -> _Values:
     if values.dtype.kind in "Mm":
-        kind, unit = (DATES, "datetime64[us]") if values.dtype.kind == "M" else (DURATIONS, "timedelta64[ns]")
-        return _Values(name, kind, np.where(is_missing | np.isnat(values), np.nan, _seconds(values, unit)))
+        is_date = values.dtype.kind == "M"
+        seconds = (values.astype("datetime64[us]") - np.datetime64(0, "us") if is_date else values) / SECOND
+        return _Values(name, DATES if is_date else DURATIONS, np.where(is_missing, np.nan, seconds))
     if values.dtype.kind in "biuf":
         return _Values(name, NUMBERS, np.where(is_missing, np.nan, values.astype(np.float64)))
     objects = np.where(is_missing, None, values.astype(object))
     return _Values(name, None, np.frompyfunc(_trimmed, 1, 1)(objects))
 
 
-def _seconds(values: np.ndarray, unit: str) -> np.ndarray:
-    return (values.astype(unit) - np.datetime64(0, "us") if values.dtype.kind == "M" else values) / np.timedelta64(
-        1, "s"
-    )
-
-
 def _trimmed(value: Any) -> Any:
-    """Text without the spaces around it, and None for whatever marks a missing value: NaN, NaT, pandas' NA, no text."""
+    """Text without the spaces around it, and None for a missing value: NaN, NaT, pandas' NA, or empty text."""
     if isinstance(value, str):
         return value.strip() or None
     return None if (value == value) is not True and (value == value) is not np.True_ else value
 
 
 def _parsed(given: _Values) -> _Values:
-    """Objects as what they all are. Of text, only Python's numbers and ISO 8601 dates are read: no format is guessed."""
+    """Objects as what they all are. No format is guessed: of text, only plain numbers and ISO 8601 dates are read."""
     name, kind, values = given
     if kind is not None:
         return given

@@ -1,7 +1,7 @@
 """From a table's numbers to a model's features: levels, seasons, missing values and standard units."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from .._utils.host import is_traced
 from .._utils.rounding import MIN_RESOLUTION, warn_if_rounded
 from ..linalg.seasons import find_seasons
 from .categories import MAX_EFFECTS, Levels, effects, indicators, residuals
-from .columns import CATEGORIES, MAX_LEVELS, Column
+from .columns import CATEGORIES, Column
 from .units import EPS, Units
 
 CALENDAR = tuple(86_400 * days for days in (1, 7, 365.2425))  # in seconds
@@ -42,6 +42,9 @@ class IsMissing(NamedTuple):
         return values.isnan().unsqueeze(-1).to(values)
 
 
+Part = Levels | Phases | IsMissing
+
+
 @dataclass(eq=False)
 class Encoding:
     """Maps ``n x d`` numbers to ``n x e`` features, in float64 on the CPU. The features follow the columns' order.
@@ -56,7 +59,7 @@ class Encoding:
 
     units: Units
     plain: Tensor
-    parts: Sequence[Levels | Phases | IsMissing]
+    parts: Sequence[Part]
     source: Tensor
     rows: Tensor | None = None
     is_known: Tensor | None = None
@@ -78,21 +81,17 @@ class Encoding:
     def _joined(self, values: Tensor, made: Sequence[Tensor] | None = None) -> Tensor:
         """:param made: In the place of what the parts make."""
         made = [part(values[:, part.column]) for part in self.parts] if made is None else made
-        sources = [
-            *self.plain.tolist(),
-            *(p.column for p, m in zip(self.parts, made, strict=True) for _ in range(m.size(-1))),
-        ]
-        return torch.cat([values[:, self.plain], *made], -1)[:, torch.tensor(sources).argsort(stable=True)]
+        order = np.argsort(_sources(self.plain.tolist(), zip(self.parts, made, strict=True)), kind="stable")
+        return torch.cat([values[:, self.plain], *made], -1)[:, order.tolist()]
 
     def _filled(self, features: Tensor, values: Tensor) -> Tensor:
+        def filled(rows: Tensor | slice) -> Tensor:
+            return features[rows].where(~features[rows].isnan(), self.donors(features[rows], values[rows]).mean(0))
+
         if is_traced(values):
-            return (
-                features.where(~features.isnan(), self.donors(features, values).mean(0)) if self.has_gaps else features
-            )
-        for rows in features.isnan().any(1).nonzero()[:, 0].split(CHUNK_ROWS):
-            if len(rows):
-                fill = self.donors(features[rows], values[rows]).mean(0)
-                features[rows] = features[rows].where(~features[rows].isnan(), fill)
+            return filled(slice(None)) if self.has_gaps else features
+        for rows in filter(len, features.isnan().any(1).nonzero()[:, 0].split(CHUNK_ROWS)):
+            features[rows] = filled(rows)
         return features
 
     def is_unknown(self, values: Tensor) -> Tensor:
@@ -100,7 +99,7 @@ class Encoding:
         return values.isnan()[:, self.source]
 
     def donors(self, features: Tensor, values: Tensor) -> Tensor:
-        """``NUM_DONORS x n x e``: each unknown value is replaced by those of the nearest training rows that have one."""
+        """``NUM_DONORS x n x e``: for each unknown value, those of the nearest training rows that have one."""
         assert self.rows is not None and self.is_known is not None
         is_known, is_there = (~self.is_unknown(values)).double(), self.is_known.double()
         own, theirs = features.where(is_known > 0, 0), self.rows.where(self.is_known, 0)
@@ -116,12 +115,13 @@ class Encoding:
                 result = torch.where(is_own & (is_known == 0), taken, result)
         return result.where(~result.isnan(), 0)
 
-    def warn_if_coarse(self, eps: np.ndarray) -> None:
+    def warn_if_coarse(self, eps: np.ndarray, columns: list[Column] | None) -> None:
         """Warn if rows with this relative rounding error cannot tell apart the values of a column, such as times."""
         eps = eps[self.source.numpy()] if len(eps) > 1 else eps
         steps = eps * abs(self.units.center) / 2
         if len(coarse := self.source[(steps > 1) & (steps > MIN_RESOLUTION * self.units.scale) & (eps > EPS)]):
-            warn(f"Column {coarse[0]} of X is too large for its type, so its values have merged. Load it as float64.")
+            name = columns[coarse[0]].name if columns else coarse[0].item()
+            warn(f"Column {name!r} of X is too large for its type, so its values have merged. Load it as float64.")
 
 
 class Table(NamedTuple):
@@ -145,7 +145,7 @@ def learn_encoding(x: np.ndarray, y: np.ndarray, weight: np.ndarray, table: Tabl
     """
     columns, eps, may_widen, knows_seasons = table
     values, is_missing = torch.from_numpy(x), np.isnan(x)
-    warn_if_rounded(torch.from_numpy(_without_gaps(x)), torch.from_numpy(eps), "X")
+    warn_if_rounded(torch.from_numpy(_without_gaps(x)), torch.from_numpy(eps), "X", [c.name for c in columns])
     pairs = _levels(x, y, columns, may_widen)
     plain = [j for j, c in enumerate(columns) if c.kind != CATEGORIES and (c.kind or not may_widen)]
     used = sorted({*plain, *(part.column for part, made in pairs if made.size(-1))})
@@ -153,17 +153,12 @@ def learn_encoding(x: np.ndarray, y: np.ndarray, weight: np.ndarray, table: Tabl
         if periods := [s.period for s in find_seasons(x[~is_missing[:, j], j], y[~is_missing[:, j]], CALENDAR)]:
             pairs.append((phases := Phases(j, torch.tensor(periods, dtype=torch.float64)), phases(values[:, j])))
     has_gaps = [j for j in used if is_missing[:, j].any()]
-    pairs += [
-        (IsMissing(j), IsMissing(j)(values[:, j]))
-        for j in has_gaps
-        if may_widen and is_missing[:, j].sum() >= MIN_MISSING
-    ]
+    flags = [IsMissing(j) for j in has_gaps if may_widen and is_missing[:, j].sum() >= MIN_MISSING]
+    pairs += [(flag, flag(values[:, flag.column])) for flag in flags]
     plain = plain if used else [0]  # a model needs a feature
-    source = np.sort([*plain, *(part.column for part, made in pairs for _ in range(made.size(-1)))])
+    source, parts = np.sort(_sources(plain, pairs)), [part for part, _ in pairs]
 
-    encoding = Encoding(
-        Units(eps, eps), torch.tensor(plain).long(), [p for p, _ in pairs], torch.from_numpy(source), has_gaps=has_gaps
-    )
+    encoding = Encoding(Units(eps, eps), torch.tensor(plain).long(), parts, torch.from_numpy(source), has_gaps=has_gaps)
     raw = encoding._joined(values, [made for _, made in pairs])
     encoding.units = Units.of_inputs(_without_gaps(raw.numpy()), weight, np.broadcast_to(eps, len(columns))[source])
     features = encoding.units.standardize(raw)
@@ -174,12 +169,15 @@ def learn_encoding(x: np.ndarray, y: np.ndarray, weight: np.ndarray, table: Tabl
     return encoding, features
 
 
-def _levels(x: np.ndarray, y: np.ndarray, columns: list[Column], may_widen: bool) -> list[tuple[Levels, Tensor]]:
-    """For each column of categories, its part and the features of the training rows."""
-    pairs = []
-    by_effects = [
-        j for j, c in enumerate(columns) if c.kind == CATEGORIES and len(c.levels) > (MAX_LEVELS if may_widen else 2)
-    ]
+def _sources(plain: list[int], pairs: Iterable[tuple[Part, Tensor]]) -> list[int]:
+    """The column of each feature: first the ``plain`` ones, and then those that each part made."""
+    return plain + [part.column for part, made in pairs for _ in range(made.size(-1))]
+
+
+def _levels(x: np.ndarray, y: np.ndarray, columns: list[Column], may_widen: bool) -> list[tuple[Part, Tensor]]:
+    """For each column of categories, its parts, each with its features of the training rows."""
+    pairs: list[tuple[Part, Tensor]] = []
+    by_effects = [j for j, column in enumerate(columns) if len(column.levels) > 2]
     if by_effects:
         others = [j for j, column in enumerate(columns) if j not in by_effects and column.kind]
         residual = residuals(_ranks(x[:, others]), y, MAX_EFFECTS if may_widen else 1)
@@ -205,9 +203,8 @@ def _without_gaps(x: np.ndarray) -> np.ndarray:
     x = x.copy() if is_missing.any() else x
     for j in np.flatnonzero(is_missing.any(0)):
         known = np.sort(x[~is_missing[:, j], j])
-        x[is_missing[:, j], j] = (
-            known[np.linspace(0, len(known), is_missing[:, j].sum() + 2)[1:-1].astype(int)] if len(known) else 0
-        )
+        places = np.linspace(0, len(known), is_missing[:, j].sum() + 2)[1:-1].astype(int)
+        x[is_missing[:, j], j] = known[places] if len(known) else 0
     return x
 
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, ScaleKernel
-from gpytorch.priors import NormalPrior
+from gpytorch.priors import HalfCauchyPrior, NormalPrior
 from torch import Tensor, nn
 
 from .._utils.host import replicate
 from ..kernels import WarpedBaKerKernel
 from .dense import MaternKernel
 
-REGRESSION_SPREAD = 1.5  # of the prior on the logarithms of the columns' lengthscales, around their mean
+REGRESSION_SPREAD, CLASS_SPREAD = 1.5, 0.4  # of the priors on the columns' log lengthscales, around their mean
 
 
 def scaled(kernel: Kernel, batch_shape: torch.Size) -> ScaleKernel:
@@ -23,16 +23,12 @@ def scaled(kernel: Kernel, batch_shape: torch.Size) -> ScaleKernel:
 
 
 def default_kernel(num_dims: int, batch_shape: torch.Size, is_regression: bool) -> Kernel:
-    """A warped Matern 5/2 kernel, to which regression adds a rough part, Matern 1/2.
-
-    A prior pulls the columns' lengthscales together. It is tight for classes, since a label says less than a number.
-    """
-    spread, smoothness = (REGRESSION_SPREAD, (2.5, 0.5)) if is_regression else (0.3, (2.5,))
-    parts = [scaled(matern(nu, num_dims, batch_shape, spread), batch_shape) for nu in smoothness]
+    """A warped Matern 5/2 kernel, to which regression adds a rough part, Matern 1/2."""
+    smoothness = (2.5, 0.5) if is_regression else (2.5,)
+    parts = [scaled(matern(nu, num_dims, batch_shape, is_regression), batch_shape) for nu in smoothness]
     kernel = WarpedBaKerKernel(sum(parts[1:], parts[0]), num_dims, batch_shape=batch_shape)
     kernel.register_prior("displacement_prior", NormalPrior(0.0, 1.0), _displacement)
-    kernel.register_prior("lengthscale_prior", NormalPrior(0.0, spread), _relative_log_lengthscale)
-    return kernel
+    return with_lengthscale_prior(kernel, is_regression)
 
 
 def start_default(kernel: Kernel, is_regression: bool) -> None:
@@ -45,12 +41,23 @@ def start_default(kernel: Kernel, is_regression: bool) -> None:
             part.raw_outputscale.data.fill_(1.5)
 
 
-def matern(nu: float, num_dims: int, batch_shape: torch.Size, spread: float) -> Kernel:
+def matern(nu: float, num_dims: int, batch_shape: torch.Size, is_regression: bool = True) -> Kernel:
     kernel = MaternKernel(
         nu, ard_num_dims=num_dims, batch_shape=batch_shape, lengthscale_constraint=Positive(torch.exp, torch.log)
     )
-    kernel.register_prior("lengthscale_prior", NormalPrior(0.0, spread), _relative_log_lengthscale)
-    return kernel
+    return with_lengthscale_prior(kernel, is_regression)
+
+
+def with_lengthscale_prior(module: Any, is_regression: bool = True) -> Any:
+    """Add a prior that pulls the columns' lengthscales together.
+
+    A label says less than a number, so for classes it is narrow. Its Cauchy tails still let a few columns stand out.
+    """
+    if is_regression:
+        module.register_prior("lengthscale_prior", NormalPrior(0.0, REGRESSION_SPREAD), _relative_log_lengthscale)
+    else:
+        module.register_prior("lengthscale_prior", HalfCauchyPrior(CLASS_SPREAD), _log_lengthscale_distance)
+    return module
 
 
 # A prior that names its parameter by a string cannot be pickled, so each has a function.
@@ -64,6 +71,10 @@ def _displacement(kernel: Kernel) -> Tensor:
 
 def _relative_log_lengthscale(kernel: Kernel) -> Tensor:
     return kernel.raw_lengthscale - kernel.raw_lengthscale.mean(-1, keepdim=True)
+
+
+def _log_lengthscale_distance(kernel: Kernel) -> Tensor:
+    return _relative_log_lengthscale(kernel).abs()
 
 
 def own_copy(name: str, module: Any, kind: type[nn.Module]) -> Any:

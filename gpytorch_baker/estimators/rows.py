@@ -149,11 +149,8 @@ def training_rows(
         time = _time(encoding, table)
     arrays = (weight, group, np.arange(len(y)), noise)
     parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
-    return (
-        Rows(features, values, *parts)._replace(num_classes=num_classes, likelihood=likelihood, time=time),
-        encoding,
-        units,
-    )
+    rows = Rows(features, values, *parts)._replace(num_classes=num_classes, likelihood=likelihood, time=time)
+    return rows, encoding, units
 
 
 def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likelihood: Likelihood | None) -> Units:
@@ -169,7 +166,7 @@ def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likeliho
 
 
 def _plain_targets(y: Tensor, num_classes: int, likelihood: Likelihood | None) -> np.ndarray:
-    """Targets whose means say what a level or a season does: indicators of classes, and ranks if the noise is not Normal."""
+    """Targets whose means show the effect of a level or a season: indicators of classes, or ranks if not Normal."""
     if num_classes:
         return np.eye(num_classes)[y.numpy()][:, num_classes == 2 :]
     return y.numpy() if likelihood is None else stats.rankdata(y.numpy(), axis=0) / len(y)

@@ -12,8 +12,8 @@ from ..linalg.kernel_matrices import call_kernel
 from .feature_kernel import is_same_input
 
 NUM_PIECES = 8
-PRIOR_STDDEV = 0.5  # of the logarithm of a piece's slope
-SHARE = 0.5
+PRIOR_STDDEV = 1.0  # of the logarithm of a piece's slope
+QUANTILE_SHARE = 0.5  # how far the first map lies on the way from the identity to the quantile transform
 
 
 class MonotoneInputKernel(Kernel):
@@ -46,7 +46,7 @@ class MonotoneInputKernel(Kernel):
         self.register_buffer("starts", knots[:, :-1].clone())
         self.register_buffer("lower", torch.zeros_like(widths).where(self.starts > knots[:, :1], -torch.inf))
         self.register_buffer("upper", widths.where(knots[:, 1:] < knots[:, -1:], torch.inf))
-        self.register_buffer("first_slopes", torch.where(widths > 0, widths**-SHARE, 0))
+        self.register_buffer("first_slopes", torch.where(widths > 0, widths**-QUANTILE_SHARE, 0))
         pieces = self._pieces(sample).transpose(0, 1)
         pieces = pieces - pieces.mean(1, keepdim=True)
         self.register_buffer("covariance", pieces.mT @ pieces / len(sample))

@@ -1,4 +1,4 @@
-"""The likelihoods that the estimators offer by name. Their parameters are logarithms, and their moments closed forms."""
+"""The likelihoods that the estimators offer by name, with their moments in closed form."""
 
 from typing import Any
 

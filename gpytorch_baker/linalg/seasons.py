@@ -92,7 +92,7 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
 
 
 def _best_fundamental(spectrum: _Spectrum, background: np.ndarray, lines: np.ndarray) -> float | None:
-    """The most probable one, if its odds against none reach ``MIN_ODDS``. Each octave has the same prior probability."""
+    """The most probable one, if its odds against none reach ``MIN_ODDS``. All octaves are equally likely."""
     cycles, ratios = spectrum.cycles, spectrum.power / background
     count = np.minimum(2 + cycles / 2, 32)  # a background from few values makes the ratio's tail that of an F
     log_factors = stats.lomax.logpdf(ratios, 0.5, scale=3) - stats.lomax.logpdf(ratios, count, scale=count)
