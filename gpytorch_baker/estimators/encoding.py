@@ -31,7 +31,8 @@ class Phases(NamedTuple):
     periods: Tensor
 
     def __call__(self, seconds: Tensor) -> Tensor:
-        angles = 2 * math.pi * (seconds.unsqueeze(-1) / self.periods)
+        cycles = seconds.unsqueeze(-1) / self.periods
+        angles = 2 * math.pi * (cycles - cycles.floor())  # ONNX gets the factor in float32
         return torch.cat([angles.cos(), angles.sin()], -1)
 
 

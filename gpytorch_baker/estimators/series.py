@@ -34,12 +34,12 @@ class TimeTerms:
             longer = GreaterThan(season.period, torch.exp, torch.log)  # or the term could stand in for the noise
             drift = MaternKernel(1.5, lengthscale_constraint=longer, **options)
             terms.append(SeasonalKernel(season, time.feature) * drift)
-        self.kernels = [scaled(term, batch_of(y.size(-1))).double() for term in terms]
+        self.kernels = [scaled(term, batch_of(y.size(-1))) for term in terms]
 
     def added_to(self, model: FieldModel) -> FieldModel:
         """In a seasonal series the field leaves the mean, where it would carry cycles of its own into a forecast."""
         mean = None if self.is_seasonal_series else model.mean
-        return FieldModel(AdditiveKernel(model.kernel, *self.kernels), mean, model.noise)
+        return FieldModel(AdditiveKernel(model.kernel, *self.kernels).double(), mean, model.noise)
 
     def start(self, rest: Kernel) -> None:
         """A season starts with the variance of its peaks, and hardly drifts. In a series the ``rest`` is its level."""

@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from .._utils.parameters import location_and_spread, set_constrained
 from ..linalg.seasons import Season
@@ -42,7 +41,8 @@ class SeasonalKernel(BaKerKernel):
         set_constrained(self, "amplitudes", variances.clamp_min(1e-4 * variances.max() + 1e-30).log())
 
     def _size(self, x: Tensor) -> Tensor:
-        return softplus(1 + self.growth * x) / math.log1p(math.e)
+        softplus = torch.logaddexp(1 + self.growth * x, x.new_zeros(()))  # onnxruntime's own lacks float64
+        return softplus / math.log1p(math.e)
 
     def _features(self, x: Tensor) -> Tensor:
         return super()._features(x) * self._size(x)

@@ -59,7 +59,8 @@ class Gaussian(ObservationModel):
 
     @property
     def export_obstacle(self) -> str | None:
-        return f"The noise of a {type(self.likelihood).__name__}" if self.reads_inputs(self.likelihood) else None
+        is_computed = "noise" not in self.options and self.reads_inputs(self.likelihood)
+        return f"The noise of a {type(self.likelihood).__name__}" if is_computed else None
 
     @property
     def _is_multitask(self) -> bool:
