@@ -182,12 +182,12 @@ def test_tensors_that_carry_a_graph():
     assert_array_equal(estimator.predict(x), estimator.predict(x.detach().numpy()))
 
 
-def test_masked_entries_are_refused():
+def test_masked_entries_are_refused_outside_a_table():
     x, y = (part.numpy() for part in toy())
     hidden = np.ma.array(y, mask=y > 0.5)
     estimator = BaKerGPRegressor(**QUICK).fit(np.ma.array(x), y)
     for call in (
-        lambda: estimator.predict(np.ma.array(x, mask=x > 1)),
+        lambda: DKLBNClassifier().fit(np.ma.masked_greater(np.ones((4, 1, 2, 2)), 0), [0, 1, 0, 1]),
         lambda: estimator.fit(x, hidden),
         lambda: estimator.fit(x, y, sample_weight=abs(hidden)),
         lambda: predict(LowRankGP(x, hidden, likelihoods.GaussianLikelihood(), BaKerKernel(2)), torch.zeros(1, 2)),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel
+from gpytorch.likelihoods import BernoulliLikelihood
 from gpytorch.means import ConstantMean, ZeroMean
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,7 +26,7 @@ from gpytorch_baker.estimators.calibration import (
 from gpytorch_baker.estimators.dense import MaternKernel, log_density
 from gpytorch_baker.estimators.gp_learners import DenseRegression, Streaming
 from gpytorch_baker.estimators.net_learners import Network
-from gpytorch_baker.estimators.propagation import Sites, propagate
+from gpytorch_baker.estimators.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.estimators.rows import Rows
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
@@ -76,11 +77,11 @@ def test_the_log_density_is_torchs():
 
 
 def converged(covariance, mean, signs, weight):
-    sites = Sites(torch.ones_like(mean), signs)
+    sites, evidence = Sites(torch.ones_like(mean[None]), signs[None]), evidence_of(BernoulliLikelihood(), signs > 0)
     for _ in range(80):
-        better = propagate(covariance.detach(), mean, signs, weight, sites)[1]
+        better = propagate(covariance.detach(), mean, evidence, weight, sites)[1]
         sites = Sites(*map(torch.lerp, sites, better, [0.6] * 2))
-    return propagate(covariance, mean, signs, weight, sites)[0]
+    return propagate(covariance, mean, evidence, weight, sites)[0]
 
 
 def test_expectation_propagation_finds_the_orthant_probability():

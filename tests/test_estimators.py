@@ -142,10 +142,9 @@ def test_bad_input_leaves_the_earlier_fit(kind):
     estimator = quick(kind).fit(frame, y)
     expected = outputs(estimator, frame)
     cases = [
-        ("NaN", (np.where(x > 1, np.nan, x), y)),
         ("infinity", (np.where(x > 1, np.inf, x), y)),
         ("NaN", (x, np.where(y > 0, np.nan, y))),
-        ("string", (frame.assign(d="text"), y)),
+        ("Column 'd' of X is text that looks like numbers", (frame.assign(d="1,5"), y)),
         ("inconsistent numbers of samples", (x, y[1:])),
         ("Negative", (x, y, -np.ones(len(y)))),
         *([("at least two classes", (x, 0 * y))] if kind in CLASSIFIERS else [("variance", (x, y, None, -1.0))]),
@@ -210,7 +209,8 @@ def test_labels(kind, names):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [*((kind, {}) for kind in CLASSIFIERS), (BaKerGPClassifier, {"route": "variational"})]
+    ("kind", "options"),
+    [*((kind, {}) for kind in CLASSIFIERS), *((BaKerGPClassifier, {"route": r}) for r in ("variational", "neighbors"))],
 )
 def test_class_weights_set_the_odds_where_the_inputs_say_nothing(kind, options):
     x, y = np.zeros((100, 1)), np.arange(100) < 20
@@ -276,9 +276,9 @@ def test_the_route_follows_the_size_and_the_kernel():
         (3001, BaKerKernel(2, num_pairs=4), "streaming"),
     ]:
         assert quick(BaKerGPRegressor, 1, kernel=kernel).fit(*table(BaKerGPRegressor, n)).route_ == route
-    assert quick(BaKerGPClassifier, 1).fit(*table(BaKerGPClassifier, 3001)).route_ == "variational"
+    assert quick(BaKerGPClassifier, 1).fit(*table(BaKerGPClassifier, 3001)).route_ == "neighbors"
     with pytest.raises(ValueError, match="is for regression"):
-        BaKerGPClassifier(route="neighbors").fit(*table(BaKerGPClassifier))
+        BaKerGPClassifier(route="streaming").fit(*table(BaKerGPClassifier))
     with pytest.raises(ValueError, match="finitely many features"):
         BaKerGPRegressor(RBFKernel(), mean=ZeroMean(), route="streaming").fit(*table(BaKerGPRegressor))
 

@@ -102,7 +102,8 @@ def _numbers(given: _Values, column: Column) -> np.ndarray:
         indices = {level: index for index, level in enumerate(column.levels)}
         return np.array([indices.get(value, np.nan) for value in given.values.tolist()], float)
     _, kind, values = _parsed(given._replace(kind=None) if given.kind == CATEGORIES else given)
-    if kind != column.kind and (kind == CATEGORIES or not np.isnan(values).all()):
+    # Zeros and gaps mean the same in any unit. MAPIE predicts a row of zeros to see whether an estimator is fitted.
+    if kind != column.kind and (kind == CATEGORIES or np.nan_to_num(values).any()):
         raise ValueError(f"Column {column.name!r} of X held {column.kind} in fit, but now holds {kind}. Convert it.")
     if np.isinf(values).any():
         raise ValueError(f"Column {column.name!r} of X contains infinity. Clip it, or mark it as missing with NaN.")
@@ -143,14 +144,17 @@ def _of_array(name: Any, values: np.ndarray, is_missing: np.ndarray) -> _Values:
     if values.dtype.kind in "biuf":
         return _Values(name, NUMBERS, np.where(is_missing, np.nan, values.astype(np.float64)))
     objects = np.where(is_missing, None, values.astype(object))
-    return _Values(name, None, np.frompyfunc(_trimmed, 1, 1)(objects))
+    return _Values(name, None, np.frompyfunc(_simplified, 1, 1)(objects))
 
 
-def _trimmed(value: Any) -> Any:
-    """Text without the spaces around it, and None for a missing value: NaN, NaT, pandas' NA, or empty text."""
+def _simplified(value: Any) -> Any:
+    """Text is stripped, a period becomes its start, a time of day a duration, and whatever marks a gap None."""
     if isinstance(value, str):
         return value.strip() or None
-    return None if (value == value) is not True and (value == value) is not np.True_ else value
+    if isinstance(value, datetime.time):
+        return datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    is_there = (value == value) is True or (value == value) is np.True_  # not NaN, NaT or pandas' NA
+    return getattr(value, "start_time", value) if is_there else None
 
 
 def _parsed(given: _Values) -> _Values:

@@ -22,6 +22,8 @@ from .dense import log_density
 MIN_PRECISION = 1e-6
 NUM_NODES = 16
 MAX_NARROWING = 16  # of a marginal's variance in one update. The quadrature's nodes could not follow more
+MAX_STEP = 1.0  # of the posterior mean in one sweep, in its standard deviations
+CAVITY_WEIGHT = 0.01  # of its density against the marginal's, where their rules share the integrand
 
 
 class Sites(NamedTuple):
@@ -67,7 +69,8 @@ def evidence_of(likelihood: Likelihood, y: Tensor) -> Evidence:
         nodes, weights = (cavity.mean.new_tensor(part).unsqueeze(-1) for part in hermite_rule(NUM_NODES))
         with torch.no_grad():
             f = torch.cat([each.mean + each.variance.sqrt() * nodes for each in (cavity, marginal)])
-            log_weights = weights.log().repeat(2, 1) - torch.logaddexp(cavity.log_prob(f), marginal.log_prob(f))
+            mixture = torch.logaddexp(cavity.log_prob(f) + math.log(CAVITY_WEIGHT), marginal.log_prob(f))
+            log_weights = torch.cat([CAVITY_WEIGHT * weights, weights]).log() - mixture
         observations = observation_model(likelihood, Moments(*(part.unsqueeze(-1) for part in cavity)))
         return (log_weights + cavity.log_prob(f) + observations.log_likelihood(f.unsqueeze(-1), y)).logsumexp(0)
 
@@ -91,7 +94,7 @@ def propagate(
     precision, shift = sites
     density, alpha, inverse = log_density(covariance, 1 / precision, shift / precision - mean)
     marginal = Normal((shift - alpha) / precision, ((1 - inverse / precision) / precision).clamp_min(1e-12))
-    terms, better = _site_terms(marginal, evidence, weight, sites)
+    terms, better = _site_terms(marginal, evidence, weight, sites, MAX_STEP)
     return density.sum() + terms.sum(), better
 
 
@@ -99,12 +102,18 @@ def assimilate(prior: Normal, evidence: Evidence, weight: Tensor, sites: Sites) 
     """:func:`propagate` for rows that each have a ``prior`` of their own. The result has a term for each row."""
     precision, shift = sites
     density = Normal(prior.mean, prior.variance + 1 / precision).log_prob(shift / precision)
-    terms, better = _site_terms(prior.times(*sites), evidence, weight, sites)
+    terms, better = _site_terms(prior.times(*sites), evidence, weight, sites, math.inf)
     return density.sum(0) + terms, better
 
 
-def _site_terms(marginal: Normal, evidence: Evidence, weight: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
-    """What each row adds to the log density of the sites' observations, and the sites that match the tilted moments."""
+def _site_terms(
+    marginal: Normal, evidence: Evidence, weight: Tensor, sites: Sites, max_step: float
+) -> tuple[Tensor, Sites]:
+    """What each row adds to the log density of the sites' observations, and the sites that match the tilted moments.
+
+    :param max_step: Sites without curvature that change together would overshoot. So each gets enough precision to
+        move the mean by no more than this many deviations, even then. At a fixed point that adds nothing.
+    """
     (precision, shift), copies = sites, weight.clamp_min(1)
     cavity = marginal.times(-precision / copies, -shift / copies)
     with torch.enable_grad():
@@ -113,9 +122,11 @@ def _site_terms(marginal: Normal, evidence: Evidence, weight: Tensor, sites: Sit
         log_evidence = evidence(Normal(mean, variance), marginal)
         slope, of_variance = torch.autograd.grad(log_evidence.sum(), (mean, variance), retain_graph=True)
     with torch.no_grad():
-        tilted = variance + variance.square() * (2 * of_variance - slope.square())
-        gain = (1 / tilted.maximum(marginal.variance / MAX_NARROWING) - 1 / variance).maximum(MIN_PRECISION / weight)
-        better = Sites(weight * gain, weight * (slope + gain * (mean + variance * slope)))
+        tilted = Normal(mean + variance * slope, variance + variance.square() * (2 * of_variance - slope.square()))
+        gain = 1 / tilted.variance.maximum(marginal.variance / MAX_NARROWING) - 1 / variance
+        least = (tilted.mean - marginal.mean).abs() / (variance * max_step * marginal.variance.sqrt())
+        gain = gain.maximum(least + MIN_PRECISION / weight)
+        better = Sites(weight * gain, weight * (slope + gain * tilted.mean))
     of_sites = 0.5 * ((2 * math.pi / precision).log() + shift.square() / precision)
     of_cavities = copies * (cavity.log_partition() - marginal.log_partition())
     return weight * log_evidence + (of_sites + of_cavities).sum(0), better

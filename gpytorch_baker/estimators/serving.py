@@ -12,6 +12,10 @@ from .._utils.precision import full_precision
 from .._utils.rows import as_inputs
 from ..export.moments import exported_observations
 from ..export.tracing import folding_constants, is_export
+from ..likelihoods import ObservationModel
+from ..likelihoods.classes import Softmax
+from ..models import NearestNeighborGP
+from ..posteriors.exact import MAX_DENSE_SIZE
 from ..prediction import Prediction
 from .predictor import Predictor
 
@@ -45,10 +49,22 @@ class FrozenEstimator(nn.Module):
             expected = " x ".join(map(str, self.input_shape))
             raise ValueError(f"x must be n x {expected}, as numeric_inputs gives it, but has shape {tuple(x.shape)}.")
         if is_export(x):
+            if isinstance(self.predictor.model, NearestNeighborGP):
+                raise TypeError(
+                    'An estimator on route="neighbors" cannot be exported, since no graph can search. Fit it with '
+                    f'route="variational", or for up to {MAX_DENSE_SIZE:,} rows with route="dense".'
+                )
             with folding_constants(self) as real:
                 return real._outputs(x)
         with full_precision():
             return self._outputs(x)
+
+    def _prepare_export(self, observations: ObservationModel) -> None:
+        if observations.export_obstacle is not None:
+            raise TypeError(f"{observations.export_obstacle} cannot be exported. Give likelihood= one of its names.")
+        exported_observations(self.frozen, observations)
+        if isinstance(observations, Softmax) and self.predictor.inputs is not None and self.predictor.inputs.has_gaps:
+            observations.is_network = False  # a missing value gives even a network a variance
 
     def _outputs(self, x: Tensor) -> Any:
         frozen, predictor, like = self.frozen, self.predictor, next(self.frozen.parameters())
@@ -60,7 +76,7 @@ class FrozenEstimator(nn.Module):
 
         prediction = predictor.distribution(run, x)
         if is_traced(x):
-            exported_observations(frozen, prediction.observations)
+            self._prepare_export(prediction.observations)
         is_valid = predictor.is_valid(x)
         if self.classes is not None:
             return (prediction.probs @ self.classes.to(prediction.probs)).where(is_valid.unsqueeze(-1), torch.nan)

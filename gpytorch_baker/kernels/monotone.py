@@ -8,6 +8,7 @@ from gpytorch.priors import NormalPrior
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from .._utils.rounding import MIN_RESOLUTION
 from ..linalg.kernel_matrices import call_kernel
 from .feature_kernel import is_same_input
 
@@ -43,10 +44,11 @@ class MonotoneInputKernel(Kernel):
         levels = torch.linspace(0, 1, NUM_PIECES + 1, dtype=sample.dtype)
         knots = sample.quantile(levels, 0, interpolation="nearest").mT
         widths = knots.diff()
+        slopes = widths.clamp_min(MIN_RESOLUTION) ** -QUANTILE_SHARE  # or an outer piece could magnify rounding
         self.register_buffer("starts", knots[:, :-1].clone())
         self.register_buffer("lower", torch.zeros_like(widths).where(self.starts > knots[:, :1], -torch.inf))
         self.register_buffer("upper", widths.where(knots[:, 1:] < knots[:, -1:], torch.inf))
-        self.register_buffer("first_slopes", torch.where(widths > 0, widths**-QUANTILE_SHARE, 0))
+        self.register_buffer("first_slopes", slopes.where(widths > 0, 0))
         pieces = self._pieces(sample).transpose(0, 1)
         pieces = pieces - pieces.mean(1, keepdim=True)
         self.register_buffer("covariance", pieces.mT @ pieces / len(sample))
