@@ -1,6 +1,7 @@
 """scikit-learn estimators with calibrated uncertainty and nothing to tune.
 
-Columns and targets may have any scale. Each estimator takes these keyword arguments beside its own:
+``X`` may be a pandas or polars frame, with text, dates and missing values. Columns and targets may have any scale. Each
+estimator takes these keyword arguments beside its own:
 
 :kl_weight: The factor on the KL of the BaKer frequencies, as for a kernel. ``"auto"`` lowers it while that improves
     the loss on validation rows. Below 1, the posterior is tempered.
@@ -22,7 +23,8 @@ After ``fit`` it has these attributes:
 :kl_weight\\_, kl_weight_scores\\_: The KL weight, and the held-out loss of each that was tried.
 :n_iter\\_, loss_curve\\_: The number of steps, and the mean loss over each stretch of them.
 :noise\\_: For regressors, the noise variance in the units of ``y`` squared. If it differs from place to place,
-    this is its mean over the training rows.
+    this is its mean over the training rows. If ``likelihood`` is log-normal it is that of the logarithm.
+:likelihood\\_: For regressors, the fitted likelihood if the noise is not Gaussian, and then ``noise_`` is None.
 """
 
 from .dklbn import DKLBNClassifier, DKLBNRegressor

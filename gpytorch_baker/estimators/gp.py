@@ -131,7 +131,7 @@ class BaKerGPRegressor(Regressor, _GP):
 
     The :math:`k_j` are a Matern 5/2 and a Matern 1/2 kernel. One :class:`~gpytorch_baker.nn.BaKerField` gives the warp
     :math:`u`, the log amplitudes :math:`a_j`, the log of the noise, and a term of the mean. On the variational route
-    there is only the warp.
+    there is only the warp. Where an input is time, a trend and the seasons are added.
     :mod:`gpytorch_baker.estimators` describes the other parameters.
 
     :param kernel: Your own, for standardized columns. It is copied, gets a ``ScaleKernel`` if it has none, and gets
@@ -140,6 +140,8 @@ class BaKerGPRegressor(Regressor, _GP):
     :param route: ``"auto"`` is ``"dense"``, an exact GP, up to 3,000 rows. Beyond, it is ``"streaming"``, also exact,
         for a feature kernel such as ``BaKerKernel`` and one target, and otherwise ``"neighbors"``, a
         :class:`~gpytorch_baker.models.NearestNeighborGP`. ``"variational"`` has inducing points.
+    :param likelihood: ``"gaussian"``, ``"student_t"``, ``"lognormal"``, ``"poisson"``, ``"negative_binomial"``, or a
+        GPyTorch likelihood of one latent value, of which a copy is trained.
     :param num_inducing: The number of inducing points on the variational route.
 
     >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
@@ -186,11 +188,12 @@ class BaKerGPRegressor(Regressor, _GP):
 
 
 class BaKerGPClassifier(Classifier, _GP):
-    r"""A GP classifier with a warped Matern 5/2 kernel and :math:`p(y = 1 \mid f) = \Phi(f)`.
+    r"""A GP classifier with :math:`p(y = 1 \mid f) = \Phi(f)`, or for more classes the multinomial probit.
 
-    More than two classes each get a function against the rest. The dense route is expectation propagation, and its
-    ``model_`` is the equivalent regression. Beyond 3,000 rows the route is variational. The parameters are those of
-    :class:`BaKerGPRegressor`, with ``class_weight`` for ``repeated_rows``.
+    The kernel is a warped Matern 5/2, on a learned monotone map of each column. It is fitted by expectation
+    propagation, beyond 3,000 rows on nearest neighbours, and ``model_`` is the equivalent regression. On the
+    variational route each of several classes is set against the rest. The parameters are those of
+    :class:`BaKerGPRegressor`, with ``class_weight`` for ``repeated_rows`` and ``likelihood``.
 
     >>> model = BaKerGPClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()
