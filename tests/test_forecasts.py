@@ -50,6 +50,20 @@ def test_days_and_weeks_of_a_long_hourly_series():
     assert estimator.score(time[-168:], truth[-168:]) > 0.95
 
 
+@pytest.mark.parametrize("frequency", ["MS", "ME", "QS"])
+def test_months_of_unequal_length_count_as_equal(frequency):
+    time = pd.DataFrame({"time": pd.date_range("2015-01-01", periods=14, freq=frequency)})
+    estimator = quick(BaKerGPRegressor).fit(time[:10], noise(10))
+    steps = estimator.model_inputs(time).diff(dim=0)
+    assert steps.min().item() == pytest.approx(steps.max().item(), rel=1e-9)
+
+
+def test_two_weeks_of_dates_give_the_weekend():
+    time = pd.DataFrame({"time": pd.date_range("2024-01-01", periods=21)})
+    y = 10.0 * (time["time"].dt.day_of_week > 4) + 0.3 * noise(21)
+    assert quick(BaKerGPRegressor, 45, kl_weight=1.0).fit(time[:14], y[:14]).score(time[14:], y[14:]) > 0.8
+
+
 @pytest.mark.parametrize("kind", [BaKerGPRegressor, BaKerNetRegressor])
 def test_a_date_beside_other_columns_gives_the_weekday(kind):
     frame = pd.DataFrame({"price": noise(160), "day": pd.date_range("2024-01-01", periods=160)})

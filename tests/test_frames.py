@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -157,6 +158,57 @@ def test_hundreds_of_levels_take_one_feature_and_an_identifier_none():
     assert estimator.score(frame[1200:], y[1200:]) > 0.85  # 0.48 without the city, and 0.96 with its true effect
 
 
+def test_the_effect_of_a_level_counts_repeated_rows():
+    rng = np.random.default_rng(0)
+    city = rng.integers(40, size=1500)
+    frame, rates = pd.DataFrame({"city": [f"city {c}" for c in city]}), np.where(city % 2, 0.85, 0.15)
+    probs = quick(BaKerGPClassifier, 30).fit(frame, rng.random(1500) < rates).predict_proba(frame)[:, 1]
+    assert abs(probs - rates).mean() < 0.06  # one city's own frequency is off by 0.05
+
+
+def test_twenty_levels_that_only_interact_are_kept():
+    rng = np.random.default_rng(0)
+    level, x = np.arange(300) % 20, rng.normal(size=300)
+    frame, y = pd.DataFrame({"level": pd.Categorical(level), "x": x}), np.where(level % 2, x, -x)
+    assert fitted(BaKerGPRegressor, frame[:240], y[:240], 30).score(frame[240:], y[240:]) > 0.9
+
+
+def test_a_weight_is_a_repeated_row_among_many_levels():
+    frame, y = pd.DataFrame({"store": [f"store {i}" for i in range(20)]}), np.arange(20.0)
+    weighted = quick(BaKerGPRegressor, repeated_rows="observations").fit(frame, y, np.full(20, 9))
+    repeated = quick(BaKerGPRegressor, repeated_rows="observations").fit(frame.loc[frame.index.repeat(9)], y.repeat(9))
+    assert_array_equal(weighted.predict(frame), repeated.predict(frame))
+    assert weighted.score(frame, y) > 0.9
+
+
+def test_a_label_may_come_as_a_number_or_as_text():
+    columns = learn_columns(pd.DataFrame({"zip": pd.Categorical(["01234", "94110"]), "n": pd.Categorical([5, 7])}))[0]
+    assert read_columns(pd.DataFrame({"zip": [94110, 1234], "n": ["5", "7"]}), columns).tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["Market 10", "Junior 12"],
+        ["10.0.0.1", "10.0.0.2"],
+        ["2 bed", "3 bed"],
+        ["2019-20", "2020-21"],
+        [uuid.UUID(int=1)],
+    ],
+    ids=lambda labels: str(labels[0]),
+)
+def test_labels_with_digits_are_labels(labels):
+    with our_warnings() as messages:
+        assert set(learn_columns(pd.DataFrame({"a": labels}))[0][0].levels) == set(labels)
+    assert messages == []
+
+
+def test_amounts_with_a_unit_warn_and_so_does_a_table_without_a_feature():
+    with our_warnings() as messages:
+        fitted(BaKerGPRegressor, pd.DataFrame({"mass": [f"{i}.5 kg" for i in range(20)]}), np.arange(20.0))
+    assert "'mass' of X is text that starts with numbers" in messages[0] and "is a constant" in messages[1]
+
+
 @pytest.mark.parametrize("kind", [BaKerGPRegressor, BaKerGPClassifier])
 def test_the_users_kernel_gets_one_feature_for_each_column(kind):
     frame, y = shop()
@@ -173,7 +225,9 @@ def test_the_users_kernel_gets_one_feature_for_each_column(kind):
         (["$1,200.50", "$30"], ValueError, "looks like numbers"),
         ([*map(str, range(19)), "?"], ValueError, r"looks like numbers.*'\?'.*na_values="),
         ([1.0, np.inf], ValueError, "contains infinity"),
+        (["01/2020", "12/2020"], ValueError, "looks like dates"),
         ([{}, {}], TypeError, "cannot be read"),
+        ([[1], [1, 2]], TypeError, "cannot be read"),
     ],
 )
 def test_errors_name_the_column(values, error, message):

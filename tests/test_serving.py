@@ -81,9 +81,10 @@ def exported_cases():
     frame, y = shop()
     frame.loc[:2, "size"] = np.nan
     frame["sold"] = np.datetime64("2024-01-01") + np.arange(80)
+    months = frame[["sold"]].assign(sold=np.datetime64("2024-01") + np.arange(80))
     small, labels, counts = frame[["size", "sold"]], np.digitize(y, [0, 1]), np.exp(y).round()
     return {
-        "series": (BaKerGPRegressor, {}, frame[["sold"]], np.column_stack([y, np.arange(80) % 7])),
+        "series": (BaKerGPRegressor, {}, months, np.column_stack([y, np.arange(80) % 12])),
         "counts": (BaKerGPRegressor, {"likelihood": "negative_binomial", "route": "variational"}, small, counts),
         "log-normal": (BaKerGPRegressor, {"likelihood": "lognormal", "route": "streaming"}, small, counts + 1),
         "gp, classes": (BaKerGPClassifier, {}, frame, labels),

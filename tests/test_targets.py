@@ -85,6 +85,8 @@ def test_the_users_likelihood_is_trained_as_a_copy(route):
         ("lognormal", [1, 0, 2], {}, "positive targets"),
         ("poisson", [[1, 1]] * 3, {}, "MultiOutputRegressor"),
         ("student_t", [1, 0, 2], {"noise": 1.0}, "noise= is for"),
+        ("gaussian", ["1", "(3)", "2"], {}, "y must hold numbers"),
+        ("gaussian", np.arange(3).astype("timedelta64[s]"), {}, "dates or durations"),
         ("gamma", [1, 3, 2], {}, "Unknown likelihood"),
         (FixedNoiseGaussianLikelihood(torch.ones(3)), [1, 3, 2], {}, "cannot be an estimator's likelihood"),
     ],
@@ -130,6 +132,16 @@ def test_propagation_finds_the_evidence_of_two_counts(likelihood, y):
     assert value.item() == pytest.approx(np.log(exact), abs=0.02)
 
 
+@pytest.mark.parametrize("route", ["dense", "neighbors"])
+@pytest.mark.parametrize("copies", [100, 10_000])
+def test_rows_that_repeat_often_give_their_frequencies(route, copies):
+    x, shares = np.arange(3.0)[:, None], np.array([[0.7, 0.2, 0.1], [0.3, 0.4, 0.3], [0.1, 0.2, 0.7]])
+    arguments, options = (x.repeat(3, 0), [0, 1, 2] * 3, copies * shares.ravel()), {"route": route, "kl_weight": 1.0}
+    assert_allclose(quick(BaKerGPClassifier, 20, **options).fit(*arguments).predict_proba(x), shares, atol=0.03)
+    counts = quick(BaKerGPRegressor, 20, likelihood="poisson", **options).fit(*arguments)
+    assert_allclose(counts.predict(x), shares @ [0, 1, 2], atol=0.05)
+
+
 @given(st.integers(2, 6))
 def test_the_multinomial_probit_is_the_chance_of_being_largest(num_classes):
     mean, variance = torch.randn(1, 1, num_classes).double(), 3 * torch.rand(1, 1, num_classes).double()
@@ -157,5 +169,5 @@ def test_a_classifier_finds_the_one_skewed_column_that_matters(route):
     rng = np.random.default_rng(0)
     z = rng.normal(size=(700, 6))
     x, y = np.exp(2 * z), np.digitize(z[:, 0], [-0.6, 0.2])
-    estimator = quick(BaKerGPClassifier, 60, route=route, kl_weight=1.0).fit(x[:200], y[:200])
+    estimator = quick(BaKerGPClassifier, 40, route=route, kl_weight=1.0).fit(x[:200], y[:200])
     assert estimator.score(x[200:], y[200:]) > 0.9 and estimator.feature_importances_[0] > 0.9

@@ -1,12 +1,14 @@
 """The user's arrays, before scikit-learn checks them."""
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
 import torch
 from narwhals.stable.v2.dependencies import is_into_dataframe
 from scipy import sparse
+from sklearn.utils import check_array
 from torch import Tensor
 
 from .._utils.checks import check_unmasked
@@ -26,6 +28,8 @@ def as_inputs(X: Any) -> Any:
     """A frame or a masked array as it is, and anything else as a dense array. A list keeps its mixed types."""
     if is_into_dataframe(X) or np.ma.isMaskedArray(X):
         return X
+    if hasattr(X, "to_frame"):
+        raise ValueError(f"X must be a 2D table, but is a {type(X).__name__}. For one column pass X.to_frame().")
     if sparse.issparse(X):
         work, fix = f"A dense copy of the sparse X of shape {X.shape}", "Pass the categories themselves, in a frame."
         require_memory(8 * math.prod(X.shape), torch.device("cpu"), work, fix)
@@ -41,3 +45,18 @@ def precisions(X: Any) -> np.ndarray:
     types = list(X.dtypes) if hasattr(X, "columns") and hasattr(X, "dtypes") else [getattr(X, "dtype", float)]
     names = [str(each).lower() for each in types]
     return np.array([np.finfo(name if name == "float32" else float).eps for name in names], float)
+
+
+def as_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
+    if sample_weight is None or isinstance(sample_weight, numbers.Real):
+        sample_weight = np.full(num_rows, 1 if sample_weight is None else sample_weight)
+    weight = check_array(
+        as_numpy("sample_weight", sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weight.shape != (num_rows,):
+        raise ValueError(f"sample_weight must have shape {(num_rows,)}, one for each row, but has {weight.shape}.")
+    if (weight < 0).any():
+        raise ValueError("Negative values in data passed to `sample_weight` or `class_weight`. Use 0 to drop a row.")
+    if not weight.any():
+        raise ValueError("The weights are all zero. Give at least two rows a positive weight.")
+    return weight

@@ -1,6 +1,5 @@
 """The scikit-learn side of the estimators: checking input, and giving results in the user's terms."""
 
-import numbers
 import traceback
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -20,7 +19,7 @@ from .._utils.precision import full_precision
 from .._utils.seeds import generator_for, new_seed, seeded
 from ..bridge.kl_term import KLMarker
 from ..prediction import Prediction
-from .arrays import as_inputs, as_numpy, precisions
+from .arrays import as_inputs, as_numpy, as_weights, precisions
 from .columns import CATEGORIES, Column, learn_columns, read_columns
 from .encoding import Encoding, Table
 from .importances import importances
@@ -74,7 +73,7 @@ class Estimator(BaseEstimator):
         try:
             seed = _seed_of(self.random_state)
             X, y = validate_data(self, as_inputs(X), as_numpy("y", y), skip_check_array=True)
-            x, table = self._training_inputs(X)
+            x, table = self._training_inputs(X, sample_weight)
             targets = self._targets(x, y, sample_weight, noise)
             torch.empty((), device=self.device)  # a generator is only seeded once its device is in use
             with (
@@ -91,12 +90,12 @@ class Estimator(BaseEstimator):
             raise
         return self
 
-    def _training_inputs(self, X: Any) -> tuple[np.ndarray, Table | None]:
+    def _training_inputs(self, X: Any, sample_weight: Any) -> tuple[np.ndarray, Table | None]:
         if not self._is_table(len(X.shape)):
             x = _as_array(X, self)
             self._input_shape, self._columns = x.shape[1:], None
             return self._as_model_input(x), None
-        self._columns, x = learn_columns(X)
+        self._columns, x = learn_columns(X, sample_weight)
         self._input_shape = x.shape[1:]
         return x, Table(self._columns, precisions(X), self._takes_any_width(), self._knows_seasons)
 
@@ -239,9 +238,15 @@ class Regressor(RegressorMixin, Estimator):
         return self._fit(X, y, sample_weight, noise)
 
     def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
-        y = _checked_targets(y, len(x), self, multi_output=True, y_numeric=True)
+        y = _checked_targets(y, len(x), self, multi_output=True)
+        if y.dtype.kind in "Mm":
+            raise ValueError("y holds dates or durations. Convert it to numbers, in the unit that you want to predict.")
+        try:
+            y = y.astype(np.float64)
+        except ValueError as error:
+            raise ValueError(f"y must hold numbers ({error}). Parse it, or use a classifier for labels.") from error
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
-        self.n_outputs_, weight = y.shape[1], _weights(sample_weight, len(x))
+        self.n_outputs_, weight = y.shape[1], as_weights(sample_weight, len(x))
         y, likelihood = read_targets(self.likelihood, y, noise is not None)
         return Targets(y, weight, self._known(noise, len(x)), likelihood=likelihood)
 
@@ -351,12 +356,12 @@ class Classifier(ClassifierMixin, Estimator):
         y = _checked_targets(y, len(x), self)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        weight = _weights(sample_weight, len(x))
+        weight = as_weights(sample_weight, len(x))
         totals = np.bincount(labels, weight)
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
             weight = weight * totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)[labels]
         elif self.class_weight is not None:
-            weight = _weights(
+            weight = as_weights(
                 weight * compute_class_weight(self.class_weight, classes=self.classes_, y=y)[labels], len(x)
             )
         self._seen = np.unique(labels[weight > 0])
@@ -408,18 +413,3 @@ def _is_one_of_many_fits() -> bool:
 
 def _seed_of(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**31 - 1))
-
-
-def _weights(sample_weight: Any, num_rows: int) -> np.ndarray:
-    if sample_weight is None or isinstance(sample_weight, numbers.Real):
-        sample_weight = np.full(num_rows, 1 if sample_weight is None else sample_weight)
-    weight = check_array(
-        as_numpy("sample_weight", sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
-    )
-    if weight.shape != (num_rows,):
-        raise ValueError(f"sample_weight must have shape {(num_rows,)}, one for each row, but has {weight.shape}.")
-    if (weight < 0).any():
-        raise ValueError("Negative values in data passed to `sample_weight` or `class_weight`. Use 0 to drop a row.")
-    if not weight.any():
-        raise ValueError("The weights are all zero. Give at least two rows a positive weight.")
-    return weight

@@ -13,6 +13,8 @@ from .._utils.seeds import new_seed
 from .columns import MAX_LEVELS
 
 MAX_EFFECTS = 4  # features of one column, for several targets or classes
+MAX_INDICATORS, MIN_COUNT = 32, 5  # of many levels, and the observations that each of those needs
+MAX_COPIES = 200_000
 NUM_FOLDS = 10
 MIN_SCORE = 2.0  # in standard errors: how well the effects must predict rows that they were not computed from
 NUM_TREES, MAX_TREE_ROWS = 50, 8192
@@ -29,13 +31,42 @@ class Levels(NamedTuple):
         return self.table[torch.where((indices >= 0) & (indices < count), indices, count).long()]
 
 
-def indicators(indices: np.ndarray, num_levels: int) -> np.ndarray:
-    """The table of ``Levels``: for all of a few levels, or for those of many that are as common as one of a few."""
-    counts = np.bincount(indices[~np.isnan(indices)].astype(int), minlength=num_levels)
-    kept = np.flatnonzero(counts > (0 if num_levels <= MAX_LEVELS else len(indices) / MAX_LEVELS))
+def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray) -> np.ndarray:
+    """The table of ``Levels``: for all of a few levels, or for the common ones of many."""
+    counts = np.bincount(np.nan_to_num(indices, nan=num_levels).astype(int), weight, num_levels + 1)[:-1]
+    kept = np.flatnonzero(
+        counts > 0 if num_levels <= MAX_LEVELS else counts >= max(weight.sum() / MAX_INDICATORS, MIN_COUNT)
+    )
     if len(kept) == num_levels <= 2:  # one says it all
         return np.append(np.arange(num_levels), (num_levels - 1) / 2)[:, None]
     return (np.arange(num_levels + 1)[:, None] == kept).astype(float)
+
+
+class Copies(NamedTuple):
+    """The training rows, each as often as it was observed, since the effects take no weights.
+
+    A row that has its input to itself counts once. Its copies may come from resampling, and would give away its target.
+
+    :param rows: The row of each copy.
+    :param pool: For each row, a number that it shares with those that must get the same features.
+    """
+
+    rows: np.ndarray
+    pool: np.ndarray
+
+    @classmethod
+    def of(cls, weight: np.ndarray, group: np.ndarray) -> "Copies":
+        counts = np.where(np.bincount(group)[group] > 1, weight, 1)
+        counts = np.rint(counts * min(MAX_COPIES / counts.sum(), 1)).clip(1).astype(int)
+        each, is_repeated = np.arange(len(group)), np.bincount(group, counts > 1)[group] > 0
+        return cls(
+            each.repeat(counts), np.unique(np.where(is_repeated, group, len(group) + each), return_inverse=True)[1]
+        )
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """For each row, the mean of the copies' ``values`` in its pool."""
+        pools = self.pool[self.rows]
+        return np.column_stack([np.bincount(pools, column) / np.bincount(pools) for column in values.T])[self.pool]
 
 
 def residuals(others: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:

@@ -6,8 +6,8 @@ its seconds.
 
 import datetime
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from narwhals.stable.v2.dependencies import is_into_dataframe
 from sklearn.utils import check_array
 
 from .._utils.checks import warn
+from .arrays import as_weights
 
 NUMBERS, DATES, ZONED_DATES, DURATIONS, CATEGORIES = (
     "numbers",
@@ -25,21 +26,23 @@ NUMBERS, DATES, ZONED_DATES, DURATIONS, CATEGORIES = (
     "durations",
     "categories",
 )
-MAX_LEVELS = 12  # of more, only the common ones get an indicator, and it takes two rows to know one
+MAX_LEVELS = 12  # of more, only the common ones get an indicator, and it takes two observations to know one
 MIN_LOOKALIKES = 0.9  # the share of a text column's distinct values that must look like numbers, or like dates
 SECOND = np.timedelta64(1, "s")
 
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_TIME = r"\d\d?:\d\d.*"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(r?uary|ch|il|e|y|ust|t|t?ember|ober)?\.?"
+_MONTH_NUMBER, _TIME = r"(0?[1-9]|1[0-2])", r"\d\d?:\d\d.*"
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?")
 LIKE_A_DATE = re.compile(
-    rf"([a-z]+, )?(\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}[-/]\d\d|\d{{4}}[- ]?q[1-4]"
-    rf"|(\d\d?[-. ]+)?{_MONTH}[- ](\d\d?,? )?\d\d(\d\d)?)([ T,]+{_TIME})?|{_TIME}",
+    rf"([a-z]+,? )?(\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}[-/]{_MONTH_NUMBER}"
+    rf"|{_MONTH_NUMBER}[-/]\d{{4}}|\d{{4}}[- ]?(q[1-4]|w\d\d)|(\d\d?[-. ]+)?{_MONTH}[- ]+(\d\d?,? )?\d\d?(\d\d)?)"
+    rf"([ T,]+{_TIME})?|{_TIME}",
     re.IGNORECASE,
 )
 LIKE_A_NUMBER = re.compile(
-    r"[-+\u2212(]?[$\u20ac\u00a3]? ?-?[.,]?\d[\d\s.,']*(e[-+]?\d+)?\)?(\s?[%$\u20ac\u00a3]| \w{1,3})?"
+    r"[-+\u2212(]?[$\u20ac\u00a3]? ?-?[.,]?\d+([\s.,']\d{3})*([.,]\d+)?(e[-+]?\d+)?[-)]?(\s?[%$\u20ac\u00a3])?"
 )
+LIKE_AN_AMOUNT = re.compile(r"-?\d.*[a-z].*", re.IGNORECASE)  # such as "12 kg", which may also be a label
 
 
 class Column(NamedTuple):
@@ -71,7 +74,7 @@ class _Values(NamedTuple):
     values: np.ndarray
 
 
-def learn_columns(X: Any) -> tuple[list[Column], np.ndarray]:
+def learn_columns(X: Any, sample_weight: Any = None) -> tuple[list[Column], np.ndarray]:
     """The columns of a training table, and its numbers, ``n x d``.
 
     >>> columns, numbers = learn_columns(np.array([["red", 1.5], ["blue", None], ["red", 3]], dtype=object))
@@ -83,11 +86,27 @@ def learn_columns(X: Any) -> tuple[list[Column], np.ndarray]:
         name, kind, values = parsed = _parsed(given)
         if given.kind is None and kind != CATEGORIES and any(isinstance(value, str) for value in given.values):
             warn(f"Column {name!r} of X is text, and was read as {kind}. {_how_to_parse(kind != NUMBERS)}")
-        counts = Counter(value for value in values if value is not None) if kind == CATEGORIES else {}
-        levels = sorted((level for level in counts if counts[level] > 1 or len(counts) <= MAX_LEVELS), key=str)
-        numbers.append(_numbers(parsed, Column(name, kind, tuple(levels))))
-        columns.append(Column(name, None if np.isnan(numbers[-1]).all() else kind, tuple(levels)))
+        levels = _levels(given, as_weights(sample_weight, len(values))) if kind == CATEGORIES else ()
+        numbers.append(_numbers(parsed, Column(name, kind, levels)))
+        columns.append(Column(name, None if np.isnan(numbers[-1]).all() else kind, levels))
     return columns, np.column_stack(numbers)
+
+
+def _levels(given: _Values, weight: np.ndarray) -> tuple[Any, ...]:
+    counts: dict[Any, float] = defaultdict(float)
+    for value, count in zip(given.values, weight, strict=True):
+        if value is not None and count:
+            counts[value] += max(count, 1)
+    if (
+        given.kind is None
+        and len(counts) > MAX_LEVELS
+        and (shown := _lookalikes(LIKE_AN_AMOUNT, set(map(str, counts))))
+    ):
+        warn(
+            f"Column {given.name!r} of X is text that starts with numbers ({shown}), and was read as labels. Parse it "
+            'with pd.to_numeric, without its unit, or with pd.to_timedelta. Or convert it with astype("category").'
+        )
+    return tuple(sorted((level for level in counts if counts[level] >= 2 or len(counts) <= MAX_LEVELS), key=str))
 
 
 def read_columns(X: Any, columns: list[Column]) -> np.ndarray:
@@ -98,9 +117,10 @@ def read_columns(X: Any, columns: list[Column]) -> np.ndarray:
 def _numbers(given: _Values, column: Column) -> np.ndarray:
     if column.kind is None:
         return np.full(len(given.values), np.nan)
-    if column.kind == CATEGORIES:
-        indices = {level: index for index, level in enumerate(column.levels)}
-        return np.array([indices.get(value, np.nan) for value in given.values.tolist()], float)
+    if column.kind == CATEGORIES and given.kind in (None, CATEGORIES, NUMBERS):
+        indices = {key(level): i for key in (_as_number, lambda x: x) for i, level in enumerate(column.levels)}
+        values = given.values.tolist()
+        return np.array([indices[v] if v in indices else indices.get(_as_number(v), np.nan) for v in values], float)
     _, kind, values = _parsed(given._replace(kind=None) if given.kind == CATEGORIES else given)
     # Zeros and gaps mean the same in any unit. MAPIE predicts a row of zeros to see whether an estimator is fitted.
     if kind != column.kind and (kind == CATEGORIES or np.nan_to_num(values).any()):
@@ -108,6 +128,13 @@ def _numbers(given: _Values, column: Column) -> np.ndarray:
     if np.isinf(values).any():
         raise ValueError(f"Column {column.name!r} of X contains infinity. Clip it, or mark it as missing with NaN.")
     return values
+
+
+def _as_number(label: Any) -> Any:
+    """A label such as "01234" may come as a number from the next file, or a number as text."""
+    with suppress(TypeError, ValueError):
+        return float(label)
+    return label
 
 
 def _columns_of(X: Any) -> Iterator[_Values]:
@@ -173,11 +200,14 @@ def _parsed(given: _Values) -> _Values:
             return _of_array(name, values.astype("datetime64[us]"), is_missing)
     try:
         return _Values(name, NUMBERS, np.where(is_missing, np.nan, values).astype(np.float64))
-    except TypeError as error:
-        fix = "Convert it to numbers, text, categories, dates or durations."
-        raise TypeError(f"Column {name!r} of X cannot be read: {error}. {fix}") from error
-    except ValueError:
-        _refuse_lookalikes(name, {str(value) for value in present})
+    except (TypeError, ValueError) as error:
+        if not all(isinstance(value, Hashable) for value in present):
+            fix = "Convert it to numbers, text, categories, dates or durations."
+            raise TypeError(f"Column {name!r} of X cannot be read: {error}. {fix}") from error
+    for pattern, kind in ((LIKE_A_DATE, "dates"), (LIKE_A_NUMBER, "numbers")):
+        if shown := _lookalikes(pattern, set(map(str, present))):
+            fix = _how_to_parse(kind == "dates")
+            raise ValueError(f"Column {name!r} of X is text that looks like {kind} ({shown}). {fix}")
     return _Values(name, CATEGORIES, values)
 
 
@@ -187,14 +217,12 @@ def _is_plain_date(value: Any) -> bool:
     return isinstance(value, (datetime.date, np.datetime64)) and getattr(value, "tzinfo", None) is None
 
 
-def _refuse_lookalikes(name: Any, texts: set[str]) -> None:
-    for pattern, kind in ((LIKE_A_DATE, "dates"), (LIKE_A_NUMBER, "numbers")):
-        others = sorted(text for text in texts if not pattern.fullmatch(text))
-        if len(others) <= (1 - MIN_LOOKALIKES) * len(texts) + 1e-9:
-            examples = ", ".join(map(repr, [max(texts.difference(others), key=lambda t: (len(t), t)), *others[:2]]))
-            raise ValueError(
-                f"Column {name!r} of X is text that looks like {kind} ({examples}). {_how_to_parse(kind == 'dates')}"
-            )
+def _lookalikes(pattern: re.Pattern[str], texts: set[str]) -> str:
+    """If nearly all ``texts`` match: the longest that does, and up to two that do not."""
+    others = sorted(text for text in texts if not pattern.fullmatch(text))
+    if len(others) > (1 - MIN_LOOKALIKES) * len(texts) + 1e-9:
+        return ""
+    return ", ".join(map(repr, [max(texts.difference(others), key=lambda text: (len(text), text)), *others[:2]]))
 
 
 def _how_to_parse(is_date: bool) -> str:

@@ -14,11 +14,12 @@ from .._utils.checks import warn
 from .._utils.host import is_traced
 from .._utils.rounding import MIN_RESOLUTION, warn_if_rounded
 from ..linalg.seasons import find_seasons
-from .categories import MAX_EFFECTS, Levels, effects, indicators, residuals
+from .categories import MAX_EFFECTS, Copies, Levels, effects, indicators, residuals
 from .columns import CATEGORIES, Column
 from .units import EPS, Units
 
 CALENDAR = tuple(86_400 * days for days in (1, 7, 365.2425))  # in seconds
+MONTH, MONTH_SLACK = CALENDAR[-1] / 12, 5 * CALENDAR[0]
 MIN_MISSING = 10  # from this many training rows on, a model can learn what it means that a column is missing
 NUM_DONORS, MAX_SAMPLE_ROWS = 16, 512
 CHUNK_ROWS = 4096
@@ -34,6 +35,28 @@ class Phases(NamedTuple):
         cycles = seconds.unsqueeze(-1) / self.periods
         angles = 2 * math.pi * (cycles - cycles.floor())  # ONNX gets the factor in float32
         return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+class Months(NamedTuple):
+    """A column of dates that are whole months apart. The unequal lengths of the months would blur its seasons."""
+
+    column: int
+    first: float
+
+    @classmethod
+    def of(cls, x: np.ndarray, column: int) -> "Months | None":
+        seconds = np.unique(x[~np.isnan(x[:, column]), column])
+        offsets = seconds - MONTH * np.round((seconds - seconds[0]) / MONTH)
+        is_monthly = len(seconds) > 2 and np.diff(seconds).min() > MONTH - MONTH_SLACK and np.ptp(offsets) < MONTH_SLACK
+        return cls(column, float(seconds[0])) if is_monthly else None
+
+
+def _in_whole_months(values: Tensor, months: Sequence[Months]) -> Tensor:
+    for column, first in months:
+        start, month = torch.tensor([first, MONTH], dtype=torch.float64)
+        rounded = start + month * ((values - start) / month + 0.5).floor()
+        values = torch.where(torch.arange(values.size(-1)) == column, rounded, values)
+    return values
 
 
 class IsMissing(NamedTuple):
@@ -65,6 +88,7 @@ class Encoding:
     rows: Tensor | None = None
     is_known: Tensor | None = None
     has_gaps: Sequence[int] = ()
+    months: Sequence[Months] = ()
 
     @classmethod
     def of_numbers(cls, units: Units) -> "Encoding":
@@ -77,7 +101,7 @@ class Encoding:
 
     def __call__(self, values: Tensor) -> Tensor:
         """The features. A missing number becomes the mean of its :meth:`donors`."""
-        return self._filled(self.units.standardize(self._joined(values)), values)
+        return self._filled(self.units.standardize(self._joined(_in_whole_months(values, self.months))), values)
 
     def _joined(self, values: Tensor, made: Sequence[Tensor] | None = None) -> Tensor:
         """:param made: In the place of what the parts make."""
@@ -139,15 +163,20 @@ class Table(NamedTuple):
     knows_seasons: bool
 
 
-def learn_encoding(x: np.ndarray, y: np.ndarray, weight: np.ndarray, table: Table) -> tuple[Encoding, Tensor]:
+def learn_encoding(
+    x: np.ndarray, y: np.ndarray, weight: np.ndarray, group: np.ndarray, table: Table
+) -> tuple[Encoding, Tensor]:
     """The encoding of the training rows ``x``, and their features.
 
     :param y: Standardized targets, or an indicator for each class: ``n x T``.
+    :param group: ``n`` integers, equal where the inputs are.
     """
     columns, eps, may_widen, knows_seasons = table
-    values, is_missing = torch.from_numpy(x), np.isnan(x)
+    months = [each for j, c in enumerate(columns) if c.is_date and (each := Months.of(x, j))]
+    values, is_missing = _in_whole_months(torch.from_numpy(x), months), np.isnan(x)
+    x = values.numpy()
     warn_if_rounded(torch.from_numpy(_without_gaps(x)), torch.from_numpy(eps), "X", [c.name for c in columns])
-    pairs = _levels(x, y, columns, may_widen)
+    pairs = _levels(x, y, weight, group, table)
     plain = [j for j, c in enumerate(columns) if c.kind != CATEGORIES and (c.kind or not may_widen)]
     used = sorted({*plain, *(part.column for part, made in pairs if made.size(-1))})
     for j in (j for j in plain if may_widen and columns[j].is_date and (len(used) > 1 or not knows_seasons)):
@@ -156,10 +185,13 @@ def learn_encoding(x: np.ndarray, y: np.ndarray, weight: np.ndarray, table: Tabl
     has_gaps = [j for j in used if is_missing[:, j].any()]
     flags = [IsMissing(j) for j in has_gaps if may_widen and is_missing[:, j].sum() >= MIN_MISSING]
     pairs += [(flag, flag(values[:, flag.column])) for flag in flags]
-    plain = plain if used else [0]  # a model needs a feature
+    if not used:
+        warn("X has only identifiers, free text or gaps, so the prediction is a constant. Add other columns.")
+        plain = [0]  # a model needs a feature
     source, parts = np.sort(_sources(plain, pairs)), [part for part, _ in pairs]
 
     encoding = Encoding(Units(eps, eps), torch.tensor(plain).long(), parts, torch.from_numpy(source), has_gaps=has_gaps)
+    encoding.months = months
     raw = encoding._joined(values, [made for _, made in pairs])
     encoding.units = Units.of_inputs(_without_gaps(raw.numpy()), weight, np.broadcast_to(eps, len(columns))[source])
     features = encoding.units.standardize(raw)
@@ -175,21 +207,25 @@ def _sources(plain: list[int], pairs: Iterable[tuple[Part, Tensor]]) -> list[int
     return plain + [part.column for part, made in pairs for _ in range(made.size(-1))]
 
 
-def _levels(x: np.ndarray, y: np.ndarray, columns: list[Column], may_widen: bool) -> list[tuple[Part, Tensor]]:
+def _levels(
+    x: np.ndarray, y: np.ndarray, weight: np.ndarray, group: np.ndarray, table: Table
+) -> list[tuple[Part, Tensor]]:
     """For each column of categories, its parts, each with its features of the training rows."""
     pairs: list[tuple[Part, Tensor]] = []
+    columns, may_widen = table.columns, table.may_widen
     by_effects = [j for j, column in enumerate(columns) if len(column.levels) > 2]
     if by_effects:
         others = [j for j, column in enumerate(columns) if j not in by_effects and column.kind]
-        residual = residuals(_ranks(x[:, others]), y, MAX_EFFECTS if may_widen else 1)
+        copies = Copies.of(weight, group)
+        residual = residuals(_ranks(x[:, others])[copies.rows], y[copies.rows], MAX_EFFECTS if may_widen else 1)
     for j, column in enumerate(columns):
         if column.kind == CATEGORIES and (may_widen or j not in by_effects):
-            part = Levels(j, torch.from_numpy(indicators(x[:, j], len(column.levels))))
+            part = Levels(j, torch.from_numpy(indicators(x[:, j], len(column.levels), weight)))
             pairs.append((part, part(torch.from_numpy(x[:, j]))))
         if j in by_effects:
-            table, crossed, is_useful = effects(x[:, j], len(column.levels), residual)
+            of_levels, crossed, is_useful = effects(x[copies.rows, j], len(column.levels), residual)
             if is_useful or not may_widen:
-                pairs.append((Levels(j, torch.from_numpy(table)), torch.from_numpy(crossed)))
+                pairs.append((Levels(j, torch.from_numpy(of_levels)), torch.from_numpy(copies.means(crossed))))
     return pairs
 
 

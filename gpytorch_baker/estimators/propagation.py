@@ -22,7 +22,6 @@ from .dense import log_density
 MIN_PRECISION = 1e-6
 NUM_NODES = 16
 MAX_NARROWING = 16  # of a marginal's variance in one update. The quadrature's nodes could not follow more
-MAX_STEP = 1.0  # of the posterior mean in one sweep, in its standard deviations
 CAVITY_WEIGHT = 0.01  # of its density against the marginal's, where their rules share the integrand
 
 
@@ -94,25 +93,30 @@ def propagate(
     precision, shift = sites
     density, alpha, inverse = log_density(covariance, 1 / precision, shift / precision - mean)
     marginal = Normal((shift - alpha) / precision, ((1 - inverse / precision) / precision).clamp_min(1e-12))
-    terms, better = _site_terms(marginal, evidence, weight, sites, MAX_STEP)
+    terms, better = _site_terms(marginal, evidence, weight, sites, are_coupled=True)
     return density.sum() + terms.sum(), better
 
 
-def assimilate(prior: Normal, evidence: Evidence, weight: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
-    """:func:`propagate` for rows that each have a ``prior`` of their own. The result has a term for each row."""
+def assimilate(
+    prior: Normal, evidence: Evidence, weight: Tensor, sites: Sites, are_coupled: bool = False
+) -> tuple[Tensor, Sites]:
+    """:func:`propagate` for rows that each have a ``prior`` of their own. The result has a term for each row.
+
+    :param are_coupled: Whether rows are part of each other's priors.
+    """
     precision, shift = sites
     density = Normal(prior.mean, prior.variance + 1 / precision).log_prob(shift / precision)
-    terms, better = _site_terms(prior.times(*sites), evidence, weight, sites, math.inf)
+    terms, better = _site_terms(prior.times(*sites), evidence, weight, sites, are_coupled)
     return density.sum(0) + terms, better
 
 
 def _site_terms(
-    marginal: Normal, evidence: Evidence, weight: Tensor, sites: Sites, max_step: float
+    marginal: Normal, evidence: Evidence, weight: Tensor, sites: Sites, are_coupled: bool
 ) -> tuple[Tensor, Sites]:
     """What each row adds to the log density of the sites' observations, and the sites that match the tilted moments.
 
-    :param max_step: Sites without curvature that change together would overshoot. So each gets enough precision to
-        move the mean by no more than this many deviations, even then. At a fixed point that adds nothing.
+    Coupled sites without curvature would overshoot together. So each gets enough precision that even then the mean
+    moves by at most one deviation, times the root of the row's copies. At a fixed point that adds nothing.
     """
     (precision, shift), copies = sites, weight.clamp_min(1)
     cavity = marginal.times(-precision / copies, -shift / copies)
@@ -124,8 +128,8 @@ def _site_terms(
     with torch.no_grad():
         tilted = Normal(mean + variance * slope, variance + variance.square() * (2 * of_variance - slope.square()))
         gain = 1 / tilted.variance.maximum(marginal.variance / MAX_NARROWING) - 1 / variance
-        least = (tilted.mean - marginal.mean).abs() / (variance * max_step * marginal.variance.sqrt())
-        gain = gain.maximum(least + MIN_PRECISION / weight)
+        least = (tilted.mean - marginal.mean).abs() / (variance * (copies * marginal.variance).sqrt())
+        gain = gain.maximum(are_coupled * least + MIN_PRECISION / weight)
         better = Sites(weight * gain, weight * (slope + gain * tilted.mean))
     of_sites = 0.5 * ((2 * math.pi / precision).log() + shift.square() / precision)
     of_cavities = copies * (cavity.log_partition() - marginal.log_partition())

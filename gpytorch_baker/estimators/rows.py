@@ -145,7 +145,7 @@ def training_rows(
         noise = None if noise is None else (noise / units.scale**2).clip(MIN_NOISE)
     features, encoding, time = torch.from_numpy(x), None, None
     if table is not None:
-        encoding, features = learn_encoding(x, _plain_targets(values, num_classes, likelihood), weight, table)
+        encoding, features = learn_encoding(x, _plain_targets(values, num_classes, likelihood), weight, group, table)
         time = _time(encoding, table)
     arrays = (weight, group, np.arange(len(y)), noise)
     parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]

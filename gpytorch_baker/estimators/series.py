@@ -7,7 +7,7 @@ from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, ScaleKernel
 from torch import Tensor
 
-from ..kernels.seasonal import SeasonalKernel
+from ..kernels.seasonal import GrowingKernel, SeasonalKernel
 from ..linalg.seasons import find_seasons
 from .dense import MaternKernel
 from .fields import FieldModel
@@ -17,6 +17,7 @@ from .rows import Time
 
 FIRST_DRIFT = 10.0  # a season's lengthscale. All are in standard deviations of the time
 FIRST_LEVELS = {2.5: (3.0, 1.0), 0.5: (0.3, 0.02)}  # for each smoothness, the lengthscale and the variance
+LEVEL_VARIANCE = 10.0  # wide, since a standardized series may lie far from its own zero
 
 
 class TimeTerms:
@@ -27,7 +28,7 @@ class TimeTerms:
 
     def __init__(self, time: Time, x: Tensor, y: Tensor) -> None:
         self.seasons = find_seasons(x[:, time.feature].numpy(), y.numpy(), time.usual_periods)
-        self.is_seasonal_series = bool(self.seasons) and x.size(-1) == 1
+        self.column, self.is_seasonal_series = time.feature, bool(self.seasons) and x.size(-1) == 1
         options: Any = {"active_dims": [time.feature]}
         terms = [LinearKernel(**options).initialize(variance=1.0).requires_grad_(False)]
         for season in self.seasons:
@@ -37,9 +38,16 @@ class TimeTerms:
         self.kernels = [scaled(term, batch_of(y.size(-1))) for term in terms]
 
     def added_to(self, model: FieldModel) -> FieldModel:
-        """In a seasonal series the field leaves the mean, where it would carry cycles of its own into a forecast."""
-        mean = None if self.is_seasonal_series else model.mean
-        return FieldModel(AdditiveKernel(model.kernel, *self.kernels).double(), mean, model.noise)
+        """A seasonal series grows as a whole, as in a multiplicative model. Beside other columns only seasons do.
+
+        In such a series the field also leaves the mean, where it would carry cycles of its own into a forecast.
+        """
+        trend, *seasons = self.kernels
+        if self.is_seasonal_series:
+            whole = GrowingKernel(AdditiveKernel(model.kernel, *seasons), self.column, LEVEL_VARIANCE)
+            return FieldModel(AdditiveKernel(whole, trend).double(), None, model.noise)
+        grown = (GrowingKernel(season, self.column) for season in seasons)
+        return model._replace(kernel=AdditiveKernel(model.kernel, trend, *grown).double())
 
     def start(self, rest: Kernel) -> None:
         """A season starts with the variance of its peaks, and hardly drifts. In a series the ``rest`` is its level."""

@@ -12,6 +12,7 @@ from ..linalg.kernel_matrices import dense_float64
 from ..linalg.vecchia import condition_last
 from ..models import NearestNeighborGP
 from ..nn.field import sharing_field_values
+from ..posteriors.neighborhoods import Neighborhoods
 from .gp_learners import NUM_NEIGHBORS, Dense, DenseGP, OnNeighbors, fixed_noise, num_test_neighbors
 from .learner import Learner
 from .likelihoods import batch_of
@@ -20,7 +21,9 @@ from .rows import Rows
 
 DAMPING = 0.6
 FIRST_VARIANCE, FIRST_UPDATES = 9.0, 8  # the first sites are those of rows that are independent, with this variance
-FINAL_SWEEPS = 3
+FINAL_SWEEPS, MAX_SWEEPS = 3, 40  # over all rows, and on neighbours over those that have not settled
+SETTLED = 0.1  # the change of a row's posterior mean, in its deviations
+NUM_NEAREST = 4
 CHUNK_ROWS = 512
 
 
@@ -60,11 +63,15 @@ class SiteLearner(Learner):
         raise NotImplementedError
 
     def log_likelihood(self, batch: Rows) -> Tensor:
-        sites = self._sites(batch.position)
+        evidence = evidence_of(self.likelihood, batch.y.flatten())
         with sharing_field_values():
-            value, better = self.propagate(batch, evidence_of(self.likelihood, batch.y.flatten()), sites)
-        self.precision[:, batch.position], self.shift[:, batch.position] = map(torch.lerp, sites, better, [DAMPING] * 2)
+            value, better = self.propagate(batch, evidence, self._sites(batch.position))
+        self._move(batch.position, better)
         return value.sum()
+
+    def _move(self, positions: Tensor, better: Sites) -> None:
+        moved = map(torch.lerp, self._sites(positions), better, [DAMPING] * 2)
+        self.precision[:, positions], self.shift[:, positions] = moved
 
     def _sites(self, positions: Tensor) -> Sites:
         return Sites(self.precision[:, positions], self.shift[:, positions])
@@ -95,7 +102,7 @@ class DenseSites(SiteLearner, Dense):
 
 
 class NeighborSites(SiteLearner, OnNeighbors):
-    """Each row's prior comes from the sites of its earlier neighbours, as in assumed density filtering."""
+    """In training a row's prior comes from its earlier neighbours, as in assumed density filtering."""
 
     def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None, likelihood: Likelihood, sites: Sites) -> None:
         mean = ConstantMean(batch_shape=batch_of(rows.num_outputs)) if mean is None else mean
@@ -110,22 +117,44 @@ class NeighborSites(SiteLearner, OnNeighbors):
         self.index[rows.position], self.positions = torch.arange(rows.size, device=self.device), rows.position
         self.model.set_train_data(rows.x, strict=False)
 
-    def propagate(self, batch: Rows, evidence: Evidence, sites: Sites) -> tuple[Tensor, Sites]:
+    @property
+    def _members(self) -> torch.Size:
         """Classes that share their kernel share their neighbours and their covariances too."""
-        model, index, inputs = self.model, self.index[batch.position], self.model.train_inputs[0]
-        members = model.covar_module.batch_shape or torch.Size([1])
-        neighbors = model.training_neighbors(model.covar_module, inputs, members, index, NUM_NEIGHBORS)
-        x = inputs[torch.cat([neighbors, index.view(-1, 1, 1).expand(-1, *members, 1)], -1)]
-        mean, covariance = model.mean_module(x), dense_float64(model.covar_module(x))
+        return self.model.covar_module.batch_shape or torch.Size([1])
+
+    def _prior(self, index: Tensor, neighbors: Tensor) -> Normal:
+        """Of the model's rows ``index``, given the sites of their ``neighbors``."""
+        x = self.model.train_inputs[0][torch.cat([neighbors, index.view(-1, 1, 1).expand(-1, *self._members, 1)], -1)]
+        mean, covariance = self.model.mean_module(x), dense_float64(self.model.covar_module(x))
         outputs, positions = torch.arange(len(self.shift), device=self.device).unsqueeze(-1), self.positions[neighbors]
         noise = 1 / self.precision[outputs, positions]
         residual = self.shift[outputs, positions] * noise - mean[..., :-1]
         change, variance = condition_last(covariance, noise, residual, neighbors >= 0)
-        prior = Normal((mean[..., -1] + change).mT, variance.mT.clamp_min(1e-12))
-        return assimilate(prior, evidence, batch.weight, sites)
+        return Normal((mean[..., -1] + change).mT, variance.mT.clamp_min(1e-12))
+
+    def propagate(self, batch: Rows, evidence: Evidence, sites: Sites) -> tuple[Tensor, Sites]:
+        model, index, inputs = self.model, self.index[batch.position], self.model.train_inputs[0]
+        neighbors = model.training_neighbors(model.covar_module, inputs, self._members, index, NUM_NEIGHBORS)
+        return assimilate(self._prior(index, neighbors), evidence, batch.weight, sites)
 
     def condition(self, rows: Rows) -> None:
         self.begin_stage(rows := rows.to(self.device))
-        for index in torch.arange(rows.size).split(CHUNK_ROWS) * FINAL_SWEEPS:
-            self.log_likelihood(rows.take(index))
+        search = Neighborhoods(self.model.covar_module, rows.x, self._members)
+        unsettled = torch.arange(rows.size, device=self.device)
+        for _ in range(MAX_SWEEPS):
+            chunks = unsettled[torch.randperm(len(unsettled))].split(CHUNK_ROWS)
+            unsettled = torch.cat([self._settle(rows.take(index), index, search) for index in chunks]).unique()
+            if not len(unsettled):
+                break
         self._regress_on_sites(rows)
+
+    def _settle(self, batch: Rows, index: Tensor, search: Neighborhoods) -> Tensor:
+        """Fit sites to their neighbours on all sides. Returns the rows that moved, and the nearest few of each."""
+        sites, evidence = self._sites(batch.position), evidence_of(self.likelihood, batch.y.flatten())
+        neighbors = search.of_points(self.model.covar_module, batch.x, NUM_NEIGHBORS)
+        with sharing_field_values():
+            prior = self._prior(index, neighbors.where(neighbors != index.view(-1, 1, 1), -1))
+        self._move(batch.position, better := assimilate(prior, evidence, batch.weight, sites, are_coupled=True)[1])
+        old, new = prior.times(*sites), prior.times(*better)
+        has_moved = ((new.mean - old.mean).square() > SETTLED**2 * new.variance).any(0)
+        return torch.cat([index[has_moved], neighbors[has_moved][..., :NUM_NEAREST].flatten().clamp_min(0)])

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..linalg.dense import join
 from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
-from .seasonal import SeasonalKernel
+from .seasonal import GrowingKernel, SeasonalKernel
 from .warped_baker_kernel import WarpedBaKerKernel
 
 
@@ -32,7 +32,7 @@ def stationary_inputs(kernel: Kernel, x: Tensor) -> Tensor:
     if isinstance(kernel, SeasonalKernel):
         return kernel.features(x)
     x = x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
-    if isinstance(kernel, ModulatedBaKerKernel):
+    if isinstance(kernel, (ModulatedBaKerKernel, GrowingKernel)):
         return stationary_inputs(kernel.base_kernel, x)
     if isinstance(kernel, (AdditiveKernel, ProductKernel)):
         return join([stationary_inputs(term, x) for term in kernel.kernels], -1)

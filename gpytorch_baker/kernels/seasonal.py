@@ -1,11 +1,15 @@
-"""The spectral kernel of one season."""
+"""The spectral kernel of one season, and the growth of a kernel on time."""
 
 import math
+from typing import Any
 
 import torch
+from gpytorch.kernels import Kernel
+from linear_operator import to_dense
 from torch import Tensor, nn
 
 from .._utils.parameters import location_and_spread, set_constrained
+from ..linalg.kernel_matrices import call_kernel
 from ..linalg.seasons import Season
 from .baker_kernel import BaKerKernel
 from .spectral_kernel import LINE_WIDTH
@@ -14,9 +18,9 @@ FIRST_SCALE = 0.1  # of a frequency's posterior, in units of its prior's
 
 
 class SeasonalKernel(BaKerKernel):
-    r"""A ``BaKerKernel`` on time, with a line at each harmonic of a season, whose amplitude may grow or fade.
+    r"""A ``BaKerKernel`` on time, with a line at each harmonic of a season.
 
-    .. math:: k(t, t') = s(t) \, s(t') \sum_h a_h \cos \omega_h (t - t'), \qquad s(t) \propto \log(1 + e^{1 + b t})
+    .. math:: k(t, t') = \sum_h a_h \cos \omega_h (t - t')
 
     The :math:`\omega_h` are random, so the phase is less sure the further it is carried. Time is in standard units.
 
@@ -30,7 +34,6 @@ class SeasonalKernel(BaKerKernel):
     def __init__(self, season: Season, column: int) -> None:
         super().__init__(1, num_pairs=len(season.frequencies), stationary=True, active_dims=[column])
         self.season = season
-        self.register_parameter("growth", nn.Parameter(torch.zeros(())))
 
     def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
         super().initialize_from_inputs(x, None)
@@ -40,12 +43,32 @@ class SeasonalKernel(BaKerKernel):
         variances = torch.from_numpy(self.season.variances)
         set_constrained(self, "amplitudes", variances.clamp_min(1e-4 * variances.max() + 1e-30).log())
 
+
+class GrowingKernel(Kernel):
+    r"""Any kernel, with an amplitude that grows or fades with time. Far ahead it grows no faster than linearly.
+
+    .. math:: k(x, x') = s(t) \, (k_\text{base}(x, x') + c) \, s(t'), \qquad s(t) \propto \log(1 + e^{1 + b t})
+
+    :param column: That of the time :math:`t`, in standard units.
+    :param level_variance: :math:`c`. It makes :math:`s` itself a trend.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> GrowingKernel(RBFKernel(), 0).initialize(growth=1.0)(torch.tensor([[0.0], [1.0]]), diag=True).detach()
+    tensor([1.0000, 2.6230])
+    """
+
+    uses_call_kernel = True
+
+    def __init__(self, base_kernel: Kernel, column: int, level_variance: float = 0.0) -> None:
+        super().__init__()
+        self.base_kernel, self.column, self.level_variance = base_kernel, column, level_variance
+        self.register_parameter("growth", nn.Parameter(torch.zeros(())))
+
     def _size(self, x: Tensor) -> Tensor:
-        softplus = torch.logaddexp(1 + self.growth * x, x.new_zeros(()))  # onnxruntime's own lacks float64
+        softplus = torch.logaddexp(1 + self.growth * x[..., self.column], x.new_zeros(()))  # ONNX's own lacks float64
         return softplus / math.log1p(math.e)
 
-    def _features(self, x: Tensor) -> Tensor:
-        return super()._features(x) * self._size(x)
-
-    def _variances(self, x: Tensor) -> Tensor:
-        return self._size(x).square().squeeze(-1)
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        base = to_dense(call_kernel(self.base_kernel, x1, x2, diag, **params)) + self.level_variance
+        first, second = self._size(x1), self._size(x2)
+        return base * (first * second if diag else first.unsqueeze(-1) * second.unsqueeze(-2))

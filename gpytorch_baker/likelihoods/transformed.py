@@ -40,7 +40,8 @@ class Rescaled(ObservationModel):
 class LogNormal(ObservationModel):
     """``exp(y)``, for the ``y`` of ``inner``, whose noise is Gaussian. The latent values stay logarithms.
 
-    >>> from .gaussian import Gaussian
+    >>> import torch
+    >>> from gpytorch_baker.likelihoods.gaussian import Gaussian
     >>> zeros = torch.zeros(1, 1, 1)
     >>> LogNormal(Gaussian(None, Moments(zeros, zeros), noise=2.0)).moments()[0]
     tensor([[[2.7183]]])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, signal, stats
 
-MIN_TIMES, MAX_GRID_SIZE = 16, 2**17
+MIN_TIMES, MIN_USUAL_TIMES, MAX_GRID_SIZE = 16, 8, 2**17
 MIN_CYCLES, MIN_USUAL_CYCLES = 2.75, 1.5  # in the range of the times. Anything slower is trend
 OVERSAMPLING = 8
 PEAK_WIDTH = 1.5  # in cycles, to either side
@@ -70,7 +70,7 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
     [7, 30]
     """
     times, place, counts = np.unique(times, return_inverse=True, return_counts=True)
-    if len(times) < MIN_TIMES or not np.ptp(y, axis=0).any():
+    if len(times) < MIN_USUAL_TIMES or not np.ptp(y, axis=0).any():
         return []
     span = times[-1] - times[0]
     grid = np.linspace(times[0], times[-1], round(min(span / np.median(np.diff(times)) + 1, MAX_GRID_SIZE)))
@@ -79,7 +79,7 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
     rest = whole = _Spectrum(values, lines)
     background = whole.background(1).clip(MIN_BACKGROUND * y.var(0).mean())
     usual = [cycles for p in sorted(usual_periods) if MIN_USUAL_CYCLES <= (cycles := length / p) < 0.49 * len(grid)]
-    while len(seasons) < MAX_SEASONS:
+    while len(seasons) < MAX_SEASONS and (usual or len(times) >= MIN_TIMES):
         # Further seasons must be sharp, or the flanks of one broad peak would count as several.
         limit = np.maximum(background, rest.background(0.2)) if seasons and not usual else background
         cycles = usual.pop(0) if usual else _best_fundamental(rest, limit, lines)
