@@ -11,12 +11,12 @@ from .._utils.checks import check_count, check_option
 from .._utils.memory import MATRIX_BYTES, require_memory
 from ..initialization import initialize_from_data
 from ..kernels import BaKerKernel
+from ..kernels.monotone import MonotoneInputKernel
 from ..likelihoods.multinomial_probit import MultinomialProbitLikelihood
 from ..linalg.kernel_matrices import features_of
 from ..nn import BaKerField
 from ..posteriors.exact import require_dense_memory
 from .base import Classifier, Estimator, Regressor
-from .classes import class_model
 from .fields import FieldModel, default_field, field_model
 from .gp_learners import DenseRegression, Neighbors, OnNeighbors, Streaming, Variational
 from .kernels import default_kernel, own_copy, own_kernel, scaled, start_default
@@ -26,7 +26,7 @@ from .rows import Rows
 from .series import TimeTerms
 from .site_learners import DenseSites, NeighborSites, first_sites
 
-MAX_DENSE_ROWS = 3000
+MAX_DENSE_ROWS, MAX_QUANTILE_ROWS = 3000, 4096
 MAX_DENSE_ENTRIES = 25_000_000  # over all outputs: each draw keeps a Cholesky factor of this size
 
 
@@ -91,8 +91,9 @@ class _GP(Estimator):
         num_dims, batch_shape = rows.x.size(-1), batch_of(rows.num_outputs)
         if route == "streaming":
             return FieldModel(scaled(BaKerKernel(num_dims), batch_shape).double(), None)
-        if rows.num_classes:
-            return class_model(rows, route)
+        if rows.num_classes:  # which share one kernel
+            kernel = default_kernel(num_dims, torch.Size(), is_regression=False)
+            return FieldModel(MonotoneInputKernel(kernel, rows.sample(MAX_QUANTILE_ROWS).x).double(), None)
         if route == "variational":
             return FieldModel(default_kernel(num_dims, batch_shape, is_regression=True).double(), None)
         return field_model(self._field(rows.size, num_dims, batch_shape))
