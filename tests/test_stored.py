@@ -7,6 +7,7 @@ import lzma
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel
@@ -80,12 +81,17 @@ def fitted_estimators():
     """One of each class, route and default network, and small."""
     x, images, labels = torch.randn(30, 2).numpy(), torch.rand(30, 1, 2, 2).numpy(), list("abc" * 10)
     y, few = x[:, 0] ** 2, {"num_inducing": 4}
+    months, counts = np.datetime64("2020-01") + np.arange(30), np.arange(30) % 12
+    mixed = np.array([months.tolist(), labels, np.where(counts % 3, x[:, 0], np.nan)], dtype=object).T
     for estimator, inputs, targets in [
         (estimators.BaKerGPRegressor(), x, x**2),
         (estimators.BaKerGPRegressor(BaKerKernel(2, num_pairs=2), route="streaming"), x, y),
         (estimators.BaKerGPRegressor(route="variational", **few), x, y),
         (estimators.BaKerGPRegressor(route="neighbors"), x, y),
+        (estimators.BaKerGPRegressor(likelihood="negative_binomial"), mixed, counts),
+        (estimators.BaKerGPRegressor(likelihood="student_t"), months[:, None], counts),
         (estimators.BaKerGPClassifier(), x, labels),
+        (estimators.BaKerGPClassifier(route="neighbors"), mixed, counts % 3),
         (estimators.BaKerGPClassifier(route="variational", **few), x, y > 1),
         (estimators.BaKerNetRegressor((4, 3)), x, y),
         (estimators.BaKerNetClassifier((4, 3)), x, labels),

@@ -170,7 +170,7 @@ def _of_array(name: Any, values: np.ndarray, is_missing: np.ndarray) -> _Values:
         return _Values(name, DATES if is_date else DURATIONS, np.where(is_missing, np.nan, seconds))
     if values.dtype.kind in "biuf":
         return _Values(name, NUMBERS, np.where(is_missing, np.nan, values.astype(np.float64)))
-    objects = np.where(is_missing, None, values.astype(object))
+    objects = np.where(is_missing, None, values.astype(object))  # type: ignore[call-overload]
     return _Values(name, None, np.frompyfunc(_simplified, 1, 1)(objects))
 
 

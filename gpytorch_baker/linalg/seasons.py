@@ -75,7 +75,8 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
     span = times[-1] - times[0]
     grid = np.linspace(times[0], times[-1], round(min(span / np.median(np.diff(times)) + 1, MAX_GRID_SIZE)))
     values = np.column_stack([np.interp(grid, times, np.bincount(place, column) / counts) for column in y.T])
-    length, lines, seasons = span * len(grid) / (len(grid) - 1), np.empty(0), []
+    length, lines = span * len(grid) / (len(grid) - 1), np.empty(0)
+    seasons: list[Season] = []
     rest = whole = _Spectrum(values, lines)
     background = whole.background(1).clip(MIN_BACKGROUND * y.var(0).mean())
     usual = [cycles for p in sorted(usual_periods) if MIN_USUAL_CYCLES <= (cycles := length / p) < 0.49 * len(grid)]
