@@ -14,7 +14,7 @@ from .columns import MAX_LEVELS
 
 MAX_EFFECTS = 4  # features of one column, for several targets or classes
 MAX_INDICATORS, MIN_COUNT = 32, 5  # of many levels, and the observations that each of those needs
-MAX_COPIES = 200_000
+MAX_COPIES = 200_000  # beyond, the counts are scaled down
 NUM_FOLDS = 10
 MIN_SCORE = 2.0  # in standard errors: how well the effects must predict rows that they were not computed from
 NUM_TREES, MAX_TREE_ROWS = 50, 8192
@@ -34,9 +34,8 @@ class Levels(NamedTuple):
 def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray) -> np.ndarray:
     """The table of ``Levels``: for all of a few levels, or for the common ones of many."""
     counts = np.bincount(np.nan_to_num(indices, nan=num_levels).astype(int), weight, num_levels + 1)[:-1]
-    kept = np.flatnonzero(
-        counts > 0 if num_levels <= MAX_LEVELS else counts >= max(weight.sum() / MAX_INDICATORS, MIN_COUNT)
-    )
+    is_common = counts >= max(weight.sum() / MAX_INDICATORS, MIN_COUNT)
+    kept = np.flatnonzero(counts if num_levels <= MAX_LEVELS else is_common)
     if len(kept) == num_levels <= 2:  # one says it all
         return np.append(np.arange(num_levels), (num_levels - 1) / 2)[:, None]
     return (np.arange(num_levels + 1)[:, None] == kept).astype(float)
@@ -59,9 +58,8 @@ class Copies(NamedTuple):
         counts = np.where(np.bincount(group)[group] > 1, weight, 1)
         counts = np.rint(counts * min(MAX_COPIES / counts.sum(), 1)).clip(1).astype(int)
         each, is_repeated = np.arange(len(group)), np.bincount(group, counts > 1)[group] > 0
-        return cls(
-            each.repeat(counts), np.unique(np.where(is_repeated, group, len(group) + each), return_inverse=True)[1]
-        )
+        pool = np.unique(np.where(is_repeated, group, len(group) + each), return_inverse=True)[1]
+        return cls(each.repeat(counts), pool)
 
     def means(self, values: np.ndarray) -> np.ndarray:
         """For each row, the mean of the copies' ``values`` in its pool."""
