@@ -69,10 +69,11 @@ class ValidationResult(NamedTuple):
     def loss(self) -> float:
         return self.losses.mean().item()
 
-    def beats(self, other: "ValidationResult") -> bool:
-        """Whether the gain is more than its standard error, and large enough to matter."""
+    def beats(self, other: "ValidationResult", price: float = 0.0) -> bool:
+        """Whether the gain is more than its standard error, large enough to matter, and over ``price`` nats in all."""
         gains = other.losses - self.losses
-        return len(gains) > 1 and bool(gains.mean() > TOLERANCE + gains.std() / len(gains) ** 0.5)
+        is_clear = len(gains) > 1 and bool(gains.mean() > TOLERANCE + gains.std() / len(gains) ** 0.5)
+        return is_clear and bool(gains.sum() > price)
 
 
 def validate(latent: Moments, rows: Rows, likelihood: Likelihood) -> ValidationResult:

@@ -97,11 +97,8 @@ def _levels(given: _Values, weight: np.ndarray) -> tuple[Any, ...]:
     for value, count in zip(given.values, weight, strict=True):
         if value is not None and count:
             counts[value] += max(count, 1)
-    if (
-        given.kind is None
-        and len(counts) > MAX_LEVELS
-        and (shown := _lookalikes(LIKE_AN_AMOUNT, set(map(str, counts))))
-    ):
+    is_varied_text = given.kind is None and len(counts) > MAX_LEVELS
+    if is_varied_text and (shown := _lookalikes(LIKE_AN_AMOUNT, set(map(str, counts)))):
         warn(
             f"Column {given.name!r} of X is text that starts with numbers ({shown}), and was read as labels. Parse it "
             'with pd.to_numeric, without its unit, or with pd.to_timedelta. Or convert it with astype("category").'

@@ -100,6 +100,7 @@ class Training:
     def _search(self) -> None:
         rows, held = self.rows.hold_out() if self._is_not_bayesian(min(self.kl_weights)) else (self.rows, None)
         self._held = held
+        price = 0.0 if self.learner.overfits else 1.0  # a GP needs no tuned weight, so one costs a nat, as in the AIC
         for weight in self.kl_weights if held is not None else self.kl_weights[:1]:
             is_first = not self.kl_scores
             self._bar.set_description(f"trying kl_weight {weight:.3g}")
@@ -108,7 +109,7 @@ class Training:
                 return
             validation = found.validation or self._validate(found, rows, held)
             self.kl_scores[weight] = validation.loss
-            if not is_first and not validation.beats(self.best.validation):  # type: ignore[arg-type]
+            if not is_first and not validation.beats(self.best.validation, price):  # type: ignore[arg-type]
                 return
             self.best = found._replace(validation=validation, steps=found.steps + (0 if is_first else self.best.steps))
 
