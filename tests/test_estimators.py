@@ -322,8 +322,8 @@ def test_the_users_extractor(name):
         estimator = quick(DKLBNClassifier, extractor=extractor).fit(x, y)
         assert estimator.predict_proba(x).shape == (30, 3) and estimator.novelty_score(x).shape == (30,)
     assert messages == [] and estimator.model_.extractor.num_features == 3
-    with pytest.raises(TypeError, match="Wrap the network"):
-        DKLBNClassifier(nn.Linear(16, 2)).fit(x, y)
+    with pytest.raises(TypeError, match="must be a torch.nn.Module"):
+        DKLBNClassifier(torch.relu).fit(x, y)
 
 
 @pytest.mark.parametrize("route", ["dense", "variational"])

@@ -45,7 +45,11 @@ def host_names():
 def members(cls):
     """What a class and its methods define or read on ``self``, without its bases."""
     methods = [inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value)]
-    source = "".join(inspect.getsource(method) for method in methods if Path(method.__code__.co_filename).exists())
+    source = "".join(
+        inspect.getsource(method)
+        for method in methods
+        if hasattr(method, "__code__") and Path(method.__code__.co_filename).exists()
+    )
     return set(vars(cls)) | set(re.findall(r"\b(?:self|cls)\.(_\w+)", source))
 
 

@@ -95,7 +95,7 @@ def test_a_wide_network_is_thinned():
 def test_bad_input(classifier):
     model, x, _ = classifier
     with pytest.raises(ValueError, match="needs batch-norm layers"):
-        NoveltyScore(nn.Flatten(), x)
+        NoveltyScore(nn.Sequential(nn.Flatten(0, 2), nn.BatchNorm1d(6)), x)
     with pytest.raises(ValueError, match="at least two rows"):
         NoveltyScore(model, x[:1])
     with pytest.raises(TypeError, match="Pass the GP's extractor"):

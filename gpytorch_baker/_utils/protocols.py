@@ -33,6 +33,20 @@ class HasExtractor(Protocol):
         """Turn a private copy into a GP that takes features, under the extractor's current draw."""
 
 
+class HasBackbone(Protocol):
+    """A model that may begin with a network that no draw changes."""
+
+    def input_embedder(self) -> Callable[[Any], Tensor] | None:
+        """If it does, a function that runs that network. The model takes the result in the place of its inputs."""
+
+
+class RunsAllDraws(Protocol):
+    """A model whose draws share most of their work."""
+
+    def draw_moments(self, x: Tensor, num_draws: int) -> Any:
+        """The latent ``Moments`` of a held copy under its first stored draws, ``num_draws x n x T``."""
+
+
 class HasStart(Protocol):
     """A model that has its own part in ``initialize_from_data``."""
 

@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -11,16 +12,23 @@ from gpytorch.models import ApproximateGP, ExactGP
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .batches import split_batch, tensors_of
 from .checks import check_columns, check_tensor, dtype_of
-from .host import VariationalStrategyBase
-from .protocols import FlattensInputs, HasRowDim, declares
+from .host import VariationalStrategyBase, is_traced
+from .protocols import FlattensInputs, HasBackbone, HasRowDim, declares
 from .seeds import generator_for
 
 Inputs = Tensor | Sequence[Tensor]
 
 
+def embedder_of(model: nn.Module) -> Callable[[Any], Tensor] | None:
+    return model.input_embedder() if declares(model, HasBackbone) else None
+
+
 def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
-    """Check ``x``, a tensor or a tuple of them, and return the arguments of ``model``."""
+    """Check ``x``, a tensor or a tuple of them, and return the arguments of ``model``. A backbone runs here."""
+    if (embed := embedder_of(model)) is not None and not any(map(is_traced, tensors_of(x))):
+        x = embed(x)
     is_tuple = isinstance(x, (tuple, list)) and len(x) > 0 and all(isinstance(part, Tensor) for part in x)
     inputs = tuple(check_tensor(name, part) for part in (x if is_tuple else [x]))
     if any(part.dim() == 0 for part in inputs):
@@ -40,7 +48,7 @@ def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
             if isinstance(strategy, VariationalStrategyBase) and len(getattr(strategy, "inducing_points", ())):
                 check_columns(inputs[0], strategy.inducing_points.size(-1), type(model).__name__)
     for part in inputs:
-        if part.is_floating_point():  # integers may be indices
+        if part.is_floating_point() and embed is None:  # integers may be indices
             check_tensor(name, part, dtype_of(model))
     return inputs
 
@@ -64,9 +72,11 @@ def is_stock_gp(model: nn.Module) -> bool:
     return type(model).__call__ in (ExactGP.__call__, ApproximateGP.__call__) or declares(model, FlattensInputs)
 
 
-def batch_inputs(batch: Tensor | Sequence[Tensor]) -> Tensor:
-    """The inputs in one batch of a ``DataLoader``, which may hold targets too."""
-    return check_tensor("A DataLoader's batch", batch[0] if isinstance(batch, (tuple, list)) else batch)
+def read_batch(model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+    """The inputs in one batch of a ``DataLoader``, embedded if the model has a backbone, and its targets or None."""
+    embed = embedder_of(model)
+    x, y = split_batch(batch, embed is not None)
+    return check_tensor("A DataLoader's batch", x if embed is None else embed(x)), y
 
 
 def loader_inputs(model: nn.Module, loader: DataLoader) -> Iterator[tuple[Tensor, ...]]:
@@ -76,7 +86,7 @@ def loader_inputs(model: nn.Module, loader: DataLoader) -> Iterator[tuple[Tensor
         loader = copy.copy(loader)
         loader.generator = generator_for(0)
     for batch in loader:
-        yield as_inputs(model, batch_inputs(batch).to(device), "A DataLoader's batch")
+        yield as_inputs(model, read_batch(model, batch)[0].to(device), "A DataLoader's batch")
 
 
 def run_kernels(output: object) -> None:

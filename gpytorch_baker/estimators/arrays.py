@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from .._utils.checks import check_unmasked
 from .._utils.memory import require_memory
+from .._utils.seeds import generator_for
+from .._utils.source import Source
 
 
 def as_numpy(name: str, value: Any) -> Any:
@@ -22,6 +25,25 @@ def as_numpy(name: str, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return check_unmasked(name, value)
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def as_arrays(dataset: Any, verbose: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """The inputs of a ``Dataset`` or ``DataLoader``, and its targets if it has any."""
+    inputs, targets = zip(*Source(dataset, False).epoch(generator_for(0), verbose), strict=True)
+    return np.concatenate([as_numpy("X", batch_tensor(x)) for x in inputs]), joined_targets(targets)
+
+
+def batch_tensor(x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"The inputs in a batch of X must be a tensor, but are a {type(x).__name__}. Only a DKL-BN estimator whose "
+            "extractor is a backbone takes tuples and dicts."
+        )
+    return x
+
+
+def joined_targets(batches: Sequence[Any]) -> np.ndarray | None:
+    return None if batches[0] is None else np.concatenate([np.asarray(as_numpy("y", y)) for y in batches])
 
 
 def as_inputs(X: Any) -> Any:

@@ -1,6 +1,7 @@
 """The scikit-learn side of the estimators: checking input, and giving results in the user's terms."""
 
 import traceback
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,9 +18,10 @@ from .. import settings
 from .._utils.checks import check_count, check_kl_weight, check_option, check_positive, check_unmasked, warn
 from .._utils.precision import full_precision
 from .._utils.seeds import generator_for, new_seed, seeded
+from .._utils.source import Source, is_dataset
 from ..bridge.kl_term import KLMarker
 from ..prediction import Prediction
-from .arrays import as_inputs, as_numpy, as_weights, precisions
+from .arrays import as_arrays, as_inputs, as_numpy, as_weights, precisions
 from .columns import CATEGORIES, Column, learn_columns, read_columns
 from .encoding import Encoding, Table
 from .importances import importances
@@ -72,9 +74,6 @@ class Estimator(BaseEstimator):
         before = dict(vars(self))
         try:
             seed = _seed_of(self.random_state)
-            X, y = validate_data(self, as_inputs(X), as_numpy("y", y), skip_check_array=True)
-            x, table = self._training_inputs(X, sample_weight)
-            targets = self._targets(x, y, sample_weight, noise)
             torch.empty((), device=self.device)  # a generator is only seeded once its device is in use
             with (
                 _cpu_by_default(),
@@ -84,11 +83,19 @@ class Estimator(BaseEstimator):
                 full_precision(),
                 settings.auto_redraw(True),
             ):
-                self._train(x, targets, table)
+                self._read_and_train(X, y, sample_weight, noise)
         except BaseException:
             self.__dict__ = before
             raise
         return self
+
+    def _read_and_train(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
+        if is_dataset(X):
+            X, given = as_arrays(X, bool(self.verbose))
+            y = given if y is None else y
+        X, y = validate_data(self, as_inputs(X), as_numpy("y", y), skip_check_array=True)
+        x, table = self._training_inputs(X, sample_weight)
+        self._train(x, self._targets(x, y, sample_weight, noise), table)
 
     def _training_inputs(self, X: Any, sample_weight: Any) -> tuple[np.ndarray, Table | None]:
         if not self._is_table(len(X.shape)):
@@ -100,19 +107,27 @@ class Estimator(BaseEstimator):
         return x, Table(self._columns, precisions(X), self._takes_any_width(), self._knows_seasons)
 
     def _train(self, x: np.ndarray, data: Targets, table: Table | None) -> None:
+        rows, inputs, targets = self._rows(x, data, table)
+        self._complete(self._training(self._learner(rows), rows), inputs, targets)
+
+    def _rows(self, x: np.ndarray, data: Targets, table: Table | None) -> tuple[Rows, Encoding | None, Units | None]:
         repeats = check_option("repeated_rows", self.repeated_rows, ("auto", "observations", "copies"))
         rows, inputs, targets = training_rows(x, data, table, repeats)
-        rows = rows.to(torch.device("cpu"), self._dtype)
-        learner = self._configured(self._learner(rows))
+        return rows.to(torch.device("cpu"), self._dtype), inputs, targets
+
+    def _training(self, learner: Learner, rows: Rows) -> Training:
+        learner = self._configured(learner)
         is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
         kl_weights = learner.kl_weights(rows.size) if is_auto else [check_kl_weight(self.kl_weight)]
         training = Training(learner, rows, kl_weights, bool(self.verbose))
-        can_end_early = not _is_one_of_many_fits()  # or a fit that was cut short would be scored as a whole one
-        training.run(can_end_early)
+        training.run(can_end_early=not _is_one_of_many_fits())  # or a fit that was cut short would be scored as whole
+        return training
+
+    def _complete(self, training: Training, inputs: Encoding | None, targets: Units | None) -> None:
         try:
             self._finish(training, inputs, targets)
         except KeyboardInterrupt:
-            if not can_end_early:
+            if _is_one_of_many_fits():
                 raise
             warn("Training was interrupted at its very end. Finishing; a second Ctrl-C discards the fit.")
             self._finish(training, inputs, targets)
@@ -138,9 +153,9 @@ class Estimator(BaseEstimator):
             self._predictor.widen(rows.size)
         if learner.needs_support:
             self._predictor.find_support(rows)
-        self._keep_summary(learner, rows)
+        self._keep_summary(learner, training)
 
-    def _keep_summary(self, learner: Learner, rows: Rows) -> None:
+    def _keep_summary(self, learner: Learner, training: Training) -> None:
         """Keep whatever else is needed of the training rows."""
 
     def _configured(self, learner: Learner) -> Learner:
@@ -155,7 +170,7 @@ class Estimator(BaseEstimator):
 
     def _inputs(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = as_inputs(X)
+        X = as_inputs(as_arrays(X, bool(self.verbose))[0] if is_dataset(X) else X)
         if len(self._input_shape) > 1:  # scikit-learn would speak of features
             self._check_shape(X.shape)
         if len(X.shape) < 2:
@@ -168,6 +183,13 @@ class Estimator(BaseEstimator):
         self._predictor.inputs.warn_if_coarse(precisions(X), self._columns)
         return x
 
+    def _input_batches(self, X: Any) -> Iterator[np.ndarray]:
+        """The :meth:`_inputs` of a dataset a batch at a time, and those of anything else at once."""
+        check_is_fitted(self)
+        if not is_dataset(X) or len(self._input_shape) < 2:  # rows are small, and quicker at once
+            return iter([self._inputs(X)])
+        return (self._inputs(x) for x, _ in Source(X, False).epoch(generator_for(0), bool(self.verbose)))
+
     def numeric_inputs(self, X: Any) -> Tensor:
         """``X`` as the module of :meth:`freeze` takes it: for a table, a float64 column for each of its own.
 
@@ -179,10 +201,12 @@ class Estimator(BaseEstimator):
 
     def model_inputs(self, X: Any) -> Tensor:
         """``X`` as ``model_`` takes it: encoded, in standard units, and with its dtype and device."""
-        x = self.numeric_inputs(X)
+        return self._model_rows(self.numeric_inputs(X))
+
+    def _model_rows(self, x: Tensor) -> Tensor:
         with _cpu_by_default():
-            rows = self._predictor.features(x).to(next(self.model_.parameters()).device)
-        return rows.to(self._dtype) if rows.is_floating_point() else rows
+            rows, like = self._predictor.features(x), next(self.model_.parameters())
+        return rows.to(like.device, like.dtype if rows.is_floating_point() else None)
 
     def freeze(self) -> FrozenEstimator:
         """A torch module from :meth:`numeric_inputs` to the predictions, for ``torch.export`` and ONNX."""
@@ -227,9 +251,10 @@ class Estimator(BaseEstimator):
 class Regressor(RegressorMixin, Estimator):
     likelihood: Any = "gaussian"
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Any:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, noise: Any = None) -> Any:
         """Train on ``X`` and ``y`` (``n``, or ``n x T``). If this raises, an earlier fit stays as it was.
 
+        :param y: May be left out if ``X`` is a ``Dataset`` or ``DataLoader`` that gives the targets too.
         :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out. Whether more than the ratios
             of the weights count is up to ``repeated_rows``.
         :param noise: The known noise variance, in the units of ``y`` squared: a number, or one for each row, or for
@@ -282,9 +307,9 @@ class Regressor(RegressorMixin, Estimator):
         :param noise: The known noise variance of these rows, as for :meth:`fit`. Default: the learned noise, or
             the mean of the known one.
         """
-        x = self._inputs(X)
+        batches = self._input_batches(X)
         with _cpu_by_default():
-            return self._predictor.predict(x, self._test_noise(noise, len(x)))
+            return self._predictor.predict(batches, lambda count: self._test_noise(noise, count))
 
     @torch.no_grad()
     def predict(self, X: Any, return_std: bool = False, noise: Any = None) -> Any:
@@ -345,9 +370,10 @@ class Regressor(RegressorMixin, Estimator):
 class Classifier(ClassifierMixin, Estimator):
     class_weight: Any
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Train on ``X`` and the labels ``y``. If this raises, an earlier fit stays as it was.
 
+        :param y: May be left out if ``X`` is a ``Dataset`` or ``DataLoader`` that gives the labels too.
         :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out.
         """
         return self._fit(X, y, sample_weight)
@@ -374,9 +400,9 @@ class Classifier(ClassifierMixin, Estimator):
 
     def predict_distribution(self, X: Any) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`. It numbers the classes that had any weight in training."""
-        x = self._inputs(X)
+        batches = self._input_batches(X)
         with _cpu_by_default():
-            return self._predictor.predict(x)
+            return self._predictor.predict(batches)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of ``classes_``, ``n x C``."""

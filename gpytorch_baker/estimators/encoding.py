@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -98,6 +98,18 @@ class Encoding:
     def learned_gaps(self) -> list[int]:
         """The columns whose absence is a feature."""
         return [part.column for part in self.parts if isinstance(part, IsMissing)]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each column is one feature, and had no gap in training."""
+        return not (self.parts or self.has_gaps or self.months)
+
+    def on_one_scale(self, x: np.ndarray) -> tuple["Encoding", Tensor]:
+        """A plain encoding that divides all columns by one number, and its features of the training rows ``x``."""
+        units = Units(np.zeros(len(self.plain)), np.full(len(self.plain), abs(x[:, self.plain]).max() or 1))
+        features = units.standardize(torch.from_numpy(x)[:, self.plain])
+        rows = features[_spread_sample(np.zeros((len(x), 0), bool))]
+        return replace(self, units=units, rows=rows, is_known=torch.ones_like(rows, dtype=torch.bool)), features
 
     def __call__(self, values: Tensor) -> Tensor:
         """The features. A missing number becomes the mean of its :meth:`donors`."""

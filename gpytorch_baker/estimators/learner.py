@@ -34,6 +34,7 @@ class Learner(gpytorch.Module):
     :cvar uses_medians: Whether to predict with the medians of the random weights, in one pass.
     :cvar overfits: Whether the objective can go on rising while predictions get worse, so that validation must stop it.
     :cvar needs_support: Whether the model's variance stays small far from the training rows.
+    :cvar has_closed_form: Whether it is fitted already, and takes no steps.
     :cvar is_one_against_rest: Whether several classes are trained apart, so that their probabilities need calibration.
     """
 
@@ -47,7 +48,7 @@ class Learner(gpytorch.Module):
     final_share, final_rate = 0.5, 1.0
     num_draws: int | None = None
     validation_draws = 6
-    plans_steps = uses_medians = overfits = needs_support = is_one_against_rest = False
+    plans_steps = uses_medians = overfits = needs_support = is_one_against_rest = has_closed_form = False
 
     def __init__(self, model: nn.Module, likelihood: Likelihood) -> None:
         super().__init__()

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._utils.host import replicate
+from .._utils.rows import embedder_of
+from ..likelihoods import SoftmaxLikelihood
 from ..models import DKLBN
-from ..nn import collect_statistics
+from ..nn import collect_statistics, parameter_groups
 from .learner import Learner, VariationalLearner
 from .likelihoods import WeightedLikelihood
 from .rows import Rows
@@ -49,6 +51,8 @@ class DeepKernel(VariationalLearner):
 
     def __init__(self, model: DKLBN, likelihood: Likelihood, rows: Rows, learning_rate: float) -> None:
         super().__init__(model, likelihood)
+        if isinstance(likelihood, SoftmaxLikelihood):
+            likelihood.shares_samples = True
         self.learning_rate, self.validation_draws = learning_rate, 24 if rows.x.dim() == 2 else 8
         self.batch_size = min(256 if rows.x.dim() == 2 else 64, max(rows.size // 4, 32))
 
@@ -57,12 +61,13 @@ class DeepKernel(VariationalLearner):
         return min(1.0, 0.2 + step / 300)
 
     def optimizers(self, num_data: float) -> list[Optimizer]:
-        network = list(self.model.extractor.parameters())
-        known = set(network)
+        head, backbone = parameter_groups(self.model.extractor, self.learning_rate)
+        network, known = head["params"], set(self.model.extractor.parameters())
         groups: list[dict[str, Any]] = [
             {"params": [p for p in network if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
             {"params": [p for p in network if p.dim() <= 1]},
             {"params": [p for p in self.parameters() if p not in known], "lr": 2 * HEAD_RATE},
+            backbone,
         ]
         return [torch.optim.AdamW(groups, self.learning_rate, betas=(0.9, 0.99), weight_decay=0, fused=True)]
 
@@ -75,4 +80,7 @@ class DeepKernel(VariationalLearner):
 
     def condition(self, rows: Rows) -> None:
         """The draws' batches go through the rows in passes, so that their errors cancel in the mean."""
-        collect_statistics(self.model.extractor, rows.input_loader(self.batch_size))
+        extractor = self.model.extractor
+        if (embed := embedder_of(extractor)) is not None:  # so that it runs once on a row
+            rows = rows.take(torch.randperm(rows.size)[: extractor.num_draws * self.batch_size]).embedded(embed)
+        collect_statistics(extractor, rows.input_loader(self.batch_size))

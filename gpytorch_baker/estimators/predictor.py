@@ -1,7 +1,7 @@
 """A fitted model with all that turns its outputs into predictions in the user's units. It is what a pickle holds."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from linear_operator.operators import BlockInterleavedLinearOperator, DiagLinear
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 
+from .._utils.batches import map_tensors
 from .._utils.host import is_traced, replicate
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
@@ -89,7 +90,7 @@ class Predictor:
             self.correction = calibrate_classes(validation)
             return
         sample = rows.sample(MAX_CALIBRATION_ROWS)
-        x = sample.x.to(next(self.model.parameters()).device)
+        x = map_tensors(lambda part: part.to(next(self.model.parameters()).device), sample.x)
         prediction = self.frozen.predict(x if self.inputs is None else x.double())
         if self.noise_model is not None:
             sample = sample._replace(noise=noise_of(prediction).mean(0))
@@ -182,9 +183,8 @@ class Predictor:
             return model(features)
         return with_unknowns(model, self.inputs, x, features, is_regression=self.targets is not None)
 
-    def distribution(self, run: Callable[[Tensor], Prediction], x: Tensor, noise: Tensor | None = None) -> Prediction:
-        """:param noise: The known noise variance, ``n x T``, in the units of the targets."""
-        return Prediction(self._observations(self._outputs_at(run, x, self.features(x)), noise))
+    def distribution(self, run: Callable[[Tensor], Prediction], x: Tensor) -> Prediction:
+        return Prediction(self._observations(self._outputs_at(run, x, self.features(x)), None))
 
     def _observations(self, outputs: Outputs, known: Tensor | None) -> ObservationModel:
         latent = Moments(outputs.mean, outputs.variance)
@@ -198,8 +198,13 @@ class Predictor:
         return LogNormal(gaussian) if self.takes_log else gaussian
 
     @torch.no_grad()
-    def predict(self, x: np.ndarray, noise: Tensor | None = None) -> Prediction:
-        return self.distribution(self.run, self.tensor(x), noise)
+    def predict(
+        self, batches: Iterable[np.ndarray], known_noise: Callable[[int], Tensor | None] = lambda _: None
+    ) -> Prediction:
+        """:param known_noise: From the number of rows to their noise variances, ``n x T``, in the targets' units."""
+        pieces = [self._outputs_at(self.run, x, self.features(x)) for x in map(self.tensor, batches)]
+        outputs = Outputs(*(torch.cat(parts, 1) for parts in zip(*pieces, strict=True)))
+        return Prediction(self._observations(outputs, known_noise(outputs.mean.size(1))))
 
     @torch.no_grad()
     def expected_values(self, prediction: Prediction, f: Tensor) -> Tensor:

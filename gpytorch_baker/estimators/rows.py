@@ -1,7 +1,7 @@
 """The one source of training data for learners, validation and calibration: distinct, weighted, standardized rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from .._utils.checks import warn
+from .._utils.source import Source
 from ..initialization.targets import is_regression
 from .encoding import CALENDAR, Encoding, Table, learn_encoding
 from .units import MAX_SIGMAS, Units, has_outliers
@@ -54,6 +55,8 @@ class Rows(NamedTuple):
     :param noise: The known noise variances, ``n x T``.
     :param num_classes: 0 for regression.
     :param likelihood: A regression's, unless its noise is Gaussian.
+    :param source: If the inputs stay outside memory, ``x`` is ``n`` indices into this. A batch and a sample have been
+        read, and for a backbone their ``x`` may be a tuple or a dict.
     """
 
     x: Tensor
@@ -65,6 +68,7 @@ class Rows(NamedTuple):
     num_classes: int = 0
     likelihood: Likelihood | None = None
     time: Time | None = None
+    source: Source | None = None
 
     @property
     def size(self) -> int:
@@ -91,17 +95,38 @@ class Rows(NamedTuple):
     def batches(self, size: int) -> Iterator["Rows"]:
         """Random batches without end. Each pass over the rows is cut into equal parts of at most ``size``."""
         while True:
-            for index in torch.randperm(self.size).tensor_split(min(-(-self.size // size), max(self.size // 2, 1))):
-                yield self.take(index)
+            parts = min(-(-self.size // size), max(self.size // 2, 1))
+            yield from self._read(torch.randperm(self.size).tensor_split(parts))
 
     def sample(self, size: int) -> "Rows":
         """At most ``size`` random rows."""
-        return self.take(torch.randperm(self.size)[:size])
+        return next(self._read([torch.randperm(self.size)[:size]]))
+
+    def _read(self, batches: Sequence[Tensor]) -> Iterator["Rows"]:
+        if self.source is None:
+            return map(self.take, batches)
+        inputs = self.source.read([self.x[index] for index in batches])
+        return (self.take(index)._replace(x=x, source=None) for index, (x, _) in zip(batches, inputs, strict=True))
+
+    def embedded(self, embed: Callable[[Any], Tensor]) -> "Rows":
+        """With the embeddings of a backbone in the place of the inputs."""
+        return self._replace(x=embed(self.x if self.source is None else self.source.take(self.x)), source=None)
+
+    def first_views(self) -> "Rows":
+        """Of embeddings that may be augmented, ``n x V x d``."""
+        return self._replace(x=self.x[:, 0]) if self.x.dim() > 2 else self
+
+    def inputs(self, device: torch.device) -> Tensor | DataLoader:
+        """All inputs in their order, as ``predict`` takes them."""
+        return self.x.to(device) if self.source is None else self.source.take(self.x).loader()
 
     def input_loader(self, size: int) -> DataLoader:
         """The inputs in shuffled batches of equal size: at least two batches, of at least two and at most ``size``."""
         x = self.x if self.size > 1 else self.x.repeat_interleave(2, 0)
-        return DataLoader(TensorDataset(x), max(len(x) // max(math.ceil(len(x) / size), 2), 2), shuffle=True)
+        size = max(len(x) // max(math.ceil(len(x) / size), 2), 2)
+        if self.source is None:
+            return DataLoader(TensorDataset(x), size, shuffle=True)
+        return self.source.take(x).loader(size, shuffle=True)
 
     def hold_out(self) -> tuple["Rows", "Rows | None"]:
         """Training rows and validation rows. Equal inputs stay together, and each class stays in training.

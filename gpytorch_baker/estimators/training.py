@@ -62,14 +62,18 @@ class Training:
         self._good = self.best.state
         self._verbose = verbose
         self._held: Rows | None = None
+        self._rest, self._validated = rows, self.best
 
     def run(self, can_end_early: bool = True) -> None:
         """Train. Ctrl-C ends it early, or else is raised."""
+        if self.learner.has_closed_form:
+            return
         for bridge in bridges(self.learner) if len(self.kl_weights) > 1 else ():
             bridge.silence("collapse")  # the search deals with a weight that is too high
         with tqdm(unit=" steps", disable=not self._verbose) as self._bar:
             try:
                 self._search()
+                self._validated = self.best
                 self._anneal()
             except FAILURES as error:
                 raise RuntimeError(f"The model could not predict its held-out rows ({error}). {ADVICE}") from error
@@ -85,6 +89,14 @@ class Training:
         """A copy of the learner in its best state, ready to predict."""
         return self._ready(self.best, self.rows)
 
+    def split(self) -> tuple[Rows, Rows | None]:
+        """The rows of the first stage, and those that it held out."""
+        return self._rest, self._held if self._validated.validation is not None else None
+
+    def validated(self) -> Learner:
+        """A copy of the learner in the best state of the first stage, which has not seen the held-out rows."""
+        return self._ready(self._validated, self._rest)
+
     @property
     def needs_calibration(self) -> bool:
         """Whether the best state's own uncertainty cannot be trusted."""
@@ -94,12 +106,14 @@ class Training:
         """Whether the fit stops early, tempers the KL or most rows' likelihood, or sets each class against the rest."""
         if self.rows.likelihood is not None:  # there is no correction for a regression whose noise is not Gaussian
             return False
+        if self.learner.has_closed_form:  # it has calibrated itself
+            return False
         is_tempered = kl_weight < 1 or bool(self.rows.weight.median() < 0.5)
         return self.learner.overfits or is_tempered or self.learner.is_one_against_rest
 
     def _search(self) -> None:
         rows, held = self.rows.hold_out() if self._is_not_bayesian(min(self.kl_weights)) else (self.rows, None)
-        self._held = held
+        self._rest, self._held = rows, held
         price = 0.0 if self.learner.overfits else 1.0  # a GP needs no tuned weight, so one costs a nat, as in the AIC
         for weight in self.kl_weights if held is not None else self.kl_weights[:1]:
             is_first = not self.kl_scores
@@ -239,7 +253,7 @@ class Training:
     def _validate(self, checkpoint: Checkpoint, rows: Rows, held: Rows) -> ValidationResult:
         learner = self._ready(checkpoint, rows)
         count = min(learner.validation_draws, stored_draws(learner) or learner.validation_draws)
-        prediction = predict(learner.model, held.x.to(learner.device), learner.noise_model, num_draws=count)
+        prediction = predict(learner.model, held.inputs(learner.device), learner.noise_model, num_draws=count)
         if learner.noise_model is not None:
             held = held._replace(noise=noise_of(prediction).mean(0))
         return validate(outputs_last(prediction), held, learner.likelihood.cpu())

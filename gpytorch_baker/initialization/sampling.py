@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, SequentialSampler
 
 from .._utils.checks import check_tensor
-from .._utils.rows import batch_inputs, row_dim
+from .._utils.rows import read_batch, row_dim
 from ..linalg.missing import allows_missing
 
 MAX_ROWS = 2048
@@ -22,8 +22,8 @@ def sample_loader(model: nn.Module, loader: DataLoader) -> tuple[Tensor, Tensor 
     """A sample of a loader's inputs and targets: the rows that drew the smallest random keys so far."""
     kept: list[Tensor] = []
     for batch in loader:
-        x = batch_inputs(batch)
-        y = batch[1:2] if isinstance(batch, (tuple, list)) else ()
+        x, targets = read_batch(model, batch)
+        y = () if targets is None else (targets,)
         if any(not isinstance(part, Tensor) or part.shape[:1] != x.shape[:1] for part in y):
             raise ValueError("The second part of a DataLoader's batch must be a tensor with a target for each row.")
         parts = [torch.rand(len(x), device="cpu"), x, *y]

@@ -154,14 +154,18 @@ class Softmax(Classes):
         mean, variance, covariance = *map(self._by_row, self.latent[:2]), self.latent.covariance
         if self.is_network or not (is_traced(variance) or variance.any()):  # a plain network
             return self._logits(mean).log_softmax(-1)
+        num_sets = len(mean) if getattr(self.likelihood, "shares_samples", False) else 1
+        count = math.ceil(NUM_SOFTMAX_SAMPLES / 2 / num_sets)
         engine = torch.quasirandom.SobolEngine(mean.size(-1), scramble=True, seed=0)
-        half = torch.special.ndtri(engine.draw(NUM_SOFTMAX_SAMPLES // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
-        points = torch.cat([half, -half]).to(mean)
+        half = torch.special.ndtri(engine.draw(num_sets * count, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
+        sets = [torch.cat([part, -part]).to(mean) for part in half.split(count)]
         roots = variance.sqrt() if covariance is None else psd_safe_cholesky(covariance)
         pieces = []
-        for centre, root in _row_chunks(mean, roots):
-            f = centre.unsqueeze(-2) + (points * root.unsqueeze(-2) if covariance is None else points @ root.mT)
-            pieces.append(self._logits(f).log_softmax(-1).logsumexp(-2) - math.log(len(points)))
+        for draw in range(len(mean)):
+            points = sets[draw % num_sets]
+            for centre, root in _row_chunks(mean[draw], roots[draw]):
+                f = centre.unsqueeze(-2) + (points * root.unsqueeze(-2) if covariance is None else points @ root.mT)
+                pieces.append(self._logits(f).log_softmax(-1).logsumexp(-2) - math.log(len(points)))
         return torch.cat(pieces).unflatten(0, mean.shape[:-1])
 
 
@@ -190,7 +194,7 @@ def label_log_probs(log_probs: Tensor, y: Tensor, name: str) -> Tensor:
 
 
 def _row_chunks(mean: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    last = mean.dim() - 2
-    if is_traced(mean):  # a graph cannot loop over the rows, so each draw is a chunk
-        return ((mean[k].flatten(0, last - 1), other[k].flatten(0, last - 1)) for k in range(len(mean)))
-    return zip(mean.flatten(0, last).split(256), other.flatten(0, last).split(256), strict=True)
+    rows = mean.flatten(0, mean.dim() - 2), other.flatten(0, mean.dim() - 2)
+    if is_traced(mean):  # a graph cannot loop over the rows
+        return iter([rows])
+    return zip(rows[0].split(256), rows[1].split(256), strict=True)

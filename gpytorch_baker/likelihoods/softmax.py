@@ -16,11 +16,16 @@ class SoftmaxLikelihood(gpytorch.likelihoods.SoftmaxLikelihood):
     The stock class transposes its input whenever a batch has as many rows as there are latent functions, which
     silently mixes up the rows. This one takes the same arguments and always reads ``... x n x num_features``.
 
+    :ivar shares_samples: Whether the draws of a prediction divide the 512 points of the integral among them, rather
+        than each take all. ``probs`` is then about as exact and far quicker, and ``draw_probs`` is rougher.
+
     >>> import torch
     >>> likelihood = SoftmaxLikelihood(num_classes=2, mixing_weights=False)
     >>> likelihood(torch.tensor([[0.0, 9.0], [0.0, 9.0]])).probs.argmax(-1)
     tensor([1, 1])
     """
+
+    shares_samples = False
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Categorical:
         return Categorical(logits=softmax_logits(self, function_samples))

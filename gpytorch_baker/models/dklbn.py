@@ -15,7 +15,7 @@ from .._utils.host import replicate, reset_variational_distribution
 from .._utils.parameters import location_and_spread
 from .._utils.precision import full_precision
 from .._utils.protocols import inherits
-from .._utils.rows import run_kernels, takes_indices
+from .._utils.rows import embedder_of, run_kernels, takes_indices
 from ..draws import random_modules
 from ..initialization.inputs import spread_points
 from ..kernels.local import local_amplitude
@@ -34,7 +34,7 @@ def check_extractor(extractor: Any) -> None:
     if not isinstance(extractor, BatchNormExtractor):
         raise TypeError(
             f"extractor must be a BatchNormExtractor, but got {type(extractor).__name__}. "
-            "Wrap the network: BatchNormExtractor(network, num_features=...)."
+            "Wrap the network: BatchNormExtractor(network, num_features=...), or BatchNormExtractor.on(network)."
         )
 
 
@@ -120,6 +120,9 @@ class DKLBN(ApproximateGP):
 
     def row_dim(self, x: Tensor) -> int:
         return self.extractor.row_dim(x)
+
+    def input_embedder(self) -> Callable[[Any], Tensor] | None:
+        return embedder_of(self.extractor) if inherits(self, DKLBN, "__call__") else None
 
     def start_actions(self) -> dict[nn.Module, Callable[[Tensor], None]]:
         """Inducing points in input space are spread over the inputs, and not over the features."""

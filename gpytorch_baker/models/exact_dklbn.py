@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from .._utils.checks import check_tensor
 from .._utils.precision import full_precision, is_autocast_on
 from .._utils.protocols import inherits
+from .._utils.rows import embedder_of
 from ..likelihoods.observations import observation_model_type
 from ..nn import BatchNormExtractor
+from ..nn.backbone_extractor import BackboneExtractor
 from ..posteriors import ModelPosterior, Posterior
 from ..posteriors.exact import exact_posterior
 from .dklbn import check_extractor
@@ -55,6 +58,10 @@ class ExactDKLBN(ExactGP):
         check_extractor(extractor)
         if kernel is not None and not (isinstance(kernel, Kernel) and kernel.batch_shape == ()):
             raise ValueError("kernel must be an unbatched GPyTorch kernel.")
+        if isinstance(extractor, BackboneExtractor):
+            if extractor.backbone.trainable:
+                raise ValueError("An ExactDKLBN embeds its rows once, so it cannot fine-tune a backbone. Use a DKLBN.")
+            train_x = extractor.embed(train_x)
         num_tasks = getattr(likelihood, "num_tasks", None)
         expected = (len(check_tensor("train_x", train_x)), *([num_tasks] if num_tasks else []))
         if check_tensor("train_y", train_y).shape != expected:
@@ -63,7 +70,7 @@ class ExactDKLBN(ExactGP):
                 f"{tuple(train_y.shape)}. Give one output as a vector, and several a MultitaskGaussianLikelihood."
             )
         super().__init__(None, None, likelihood)
-        if extractor.input_shape is None:
+        if extractor.input_shape is None and not isinstance(extractor, BackboneExtractor):
             extractor.input_shape = train_x.shape[1:] or torch.Size([1])
         self.extractor = extractor
         self.train_inputs, self.train_targets = (self.as_rows(train_x),), train_y
@@ -73,8 +80,13 @@ class ExactDKLBN(ExactGP):
 
     def as_rows(self, x: Tensor) -> Tensor:
         """Flatten ``... x n x input_shape`` to ``... x n x d``: GPyTorch would join images along their height."""
+        if (embed := embedder_of(self.extractor)) is not None:
+            return embed(x)
         x = x.unsqueeze(-1) if check_tensor("The model's input", x).dim() == 1 else x
         return x if isinstance(self.extractor, nn.Identity) else x.flatten(len(self.extractor.leading_shape(x)))
+
+    def input_embedder(self) -> Callable[[Any], Tensor] | None:
+        return embedder_of(self.extractor) if inherits(self, ExactDKLBN, "__call__") else None
 
     def set_train_data(self, inputs: Any = None, targets: Tensor | None = None, strict: bool = True) -> None:
         super().set_train_data(self.as_rows(inputs) if isinstance(inputs, Tensor) else inputs, targets, strict)

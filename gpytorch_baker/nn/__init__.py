@@ -1,5 +1,6 @@
 """Networks whose weights, or whose batch-norm statistics, are random."""
 
+from .backbone_extractor import parameter_groups
 from .extractor import BatchNormExtractor
 from .field import BaKerField
 from .layers import BaKerConv2d, BaKerLinear
@@ -7,4 +8,13 @@ from .networks import BaKerNet
 from .statistics import collect_statistics
 from .tempering import temper
 
-__all__ = ["BaKerConv2d", "BaKerField", "BaKerLinear", "BaKerNet", "BatchNormExtractor", "collect_statistics", "temper"]
+__all__ = [
+    "BaKerConv2d",
+    "BaKerField",
+    "BaKerLinear",
+    "BaKerNet",
+    "BatchNormExtractor",
+    "collect_statistics",
+    "parameter_groups",
+    "temper",
+]

@@ -1,6 +1,6 @@
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,15 @@ from .._utils.protocols import inherits
 from .._utils.rows import takes_indices
 from ..draws import RandomModule, random_modules
 from . import architectures
+from .backbone import Backbone, Pooling
 from .inducing import LeadingRowStatistics, leading_row_statistics
 from .spectral import SpectralBound
 from .stacked import StackedNetwork, can_stack
 from .staleness import InputScale, sources
 from .standardize import Standardize
+
+if TYPE_CHECKING:
+    from .backbone_extractor import BackboneExtractor
 
 COLLECTED = 2  # the value of `_collected` names the kind of fingerprint
 
@@ -70,7 +74,8 @@ class BatchNormExtractor(RandomModule):
         layers = self.norm_layers()
         if not layers:
             raise ValueError(
-                "The network has no batch norm, so there are no statistics to draw. Add BatchNorm1d, 2d or 3d layers."
+                "The network has no batch norm, so there are no statistics to draw. Add BatchNorm1d, 2d or 3d layers, "
+                "or use BatchNormExtractor.on(network)."
             )
         if not all(layer.num_features for layer in layers.values()):
             raise ValueError("The network has lazy layers. Call it on one batch first, so that they know their sizes.")
@@ -113,6 +118,39 @@ class BatchNormExtractor(RandomModule):
         """
         network = architectures.mlp(num_dims, widths, num_features)
         return cls(network, num_features=num_features, input_shape=(num_dims,), **options)
+
+    @staticmethod
+    def on(
+        backbone: nn.Module,
+        *,
+        num_features: int = 16,
+        trainable: bool = False,
+        pooling: Pooling = "auto",
+        num_draws: int = 32,
+    ) -> "BackboneExtractor":
+        """Any network, with or without batch norm, followed by a linear map and a batch-norm layer for the draws.
+
+        Its inputs are a tensor, a tuple of arguments, or a dict of keywords. No draw changes the backbone, so a
+        prediction runs it once. Its own batch-norm layers keep their running statistics.
+
+        :param num_features: The width of the head's output. That of the backbone's is found by itself.
+        :param trainable: Fine-tune the backbone; :func:`~gpytorch_baker.nn.parameter_groups` gives it a lower rate.
+            If False, it is put in eval mode and its gradients are switched off. It is not copied.
+        :param pooling: ``"auto"`` takes the embedding of a timm or Hugging Face model for images, and otherwise the
+            ``"mean"``: over the tokens of ``n x T x d`` that a mask keeps, or over the pixels of ``n x d x H x W``.
+            ``"cls"`` and ``"last"`` take the first and the last token. A function maps the output to ``n x d``.
+
+        >>> extractor = BatchNormExtractor.on(nn.Conv2d(3, 64, 3), num_features=4)
+        >>> images = torch.rand(5, 3, 8, 8)
+        >>> torch.equal(extractor(images), extractor(extractor.embed(images)))
+        True
+        """
+        from .backbone_extractor import BackboneExtractor  # a subclass
+
+        return BackboneExtractor(Backbone(backbone, pooling, trainable), num_features=num_features, num_draws=num_draws)
+
+    def input_embedder(self) -> Callable[[Any], Tensor] | None:
+        return None
 
     def norm_layers(self) -> dict[str, BatchNorm]:
         """The network's batch-norm layers by name. Their channels, in this order, are the columns of ``means``."""

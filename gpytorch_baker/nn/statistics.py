@@ -14,15 +14,15 @@ from .._utils.checks import check_count, warn
 from .._utils.host import BatchNorm, clear_caches, replicate
 from .._utils.precision import full_precision
 from .._utils.protocols import CanCollapse, declares
-from .._utils.rows import Inputs, as_inputs, batch_inputs, is_stock_gp, row_dim, run_kernels
+from .._utils.rows import Inputs, as_inputs, is_stock_gp, read_batch, row_dim, run_kernels
 from .._utils.seeds import generator_for, new_seed, seeded
+from .._utils.source import LOADER_OPTIONS
 from ..draws import RandomModule, random_modules
 from .extractor import BatchNormExtractor
 from .staleness import InputScale, is_enough, record_finished, warn_of_other_inputs
 
 MIN_REFERENCE = 16  # random batches, to tell how much their means vary
 SIGNIFICANCE = 1e-3
-LOADER_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
@@ -87,6 +87,7 @@ def _record(
     model: nn.Module, batches: Iterator[tuple[Tensor, ...]], count: int, generator: torch.Generator
 ) -> list["_Recorder"]:
     """Send ``count`` batches through a copy of the model."""
+    batches = itertools.chain([next(batches)], batches)  # the first gives the head on a backbone its width
     replica = replicate(model).eval()
     modules = list(replica.modules())
     extractors = [module for module in modules if isinstance(module, BatchNormExtractor)]
@@ -174,7 +175,7 @@ def _loader_batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[T
     while True:
         is_empty = True
         for batch in loader:
-            x = batch_inputs(batch)
+            x = read_batch(model, batch)[0]
             size = size or len(x)
             if len(x) >= size:
                 is_empty = False

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from .. import settings
 from .._utils.host import BatchNorm, GaussianLikelihoodBase
 from .._utils.precision import full_precision
-from .._utils.protocols import HasExtractor, declares
+from .._utils.protocols import HasExtractor, RunsAllDraws, declares
 from .._utils.rows import Inputs
 from ..draws import DrawSet, count_draws, held_copy, random_modules
 from ..posteriors import posterior_of
 from ..posteriors.choice import complete_strategies
 from ..posteriors.recomputed import posteriors_within
-from .frozen import Frozen, FrozenDeepKernel
+from .frozen import Frozen, FrozenAtOnce, FrozenDeepKernel
 from .prediction import Prediction
 
 MAX_BYTES_FOR_ONE_USE = 2**28
@@ -65,6 +65,8 @@ def _freeze(model: nn.Module, likelihood: Any, num_draws: int | None, seed: int,
         models, num_random = (pair[0] for pair in copies), len(random_modules(model))
         if not num_random:
             return Frozen([posterior_of(model)] * num_draws, likelihood)
+        if declares(model, RunsAllDraws):
+            return FrozenAtOnce(map(posterior_of, models), likelihood)
         if not (declares(model, HasExtractor) and model.can_drop_extractor()):
             return Frozen(posteriors_within(max_bytes, models, num_draws), likelihood)
         heads = map(_head_of, models)

@@ -237,6 +237,13 @@ class FrozenDeepKernel(Frozen):
         return combine([moments], lambda parts, dim: parts[0].unflatten(dim, features.shape[:-1]))
 
 
+class FrozenAtOnce(Frozen):
+    """A model that runs under all draws at once. Its ``posteriors`` serve the joint covariances."""
+
+    def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
+        return self._model.draw_moments(*inputs, self.num_draws)
+
+
 class Members(nn.Module):
     """Some members of a frozen model's prediction. :meth:`Frozen.returning` makes these."""
 

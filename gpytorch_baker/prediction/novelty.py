@@ -1,48 +1,65 @@
-"""How strange an input is to a batch-normalized model."""
+"""How strange an input is to a model."""
 
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
 import torch
 from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
 from gpytorch.models import GP
 from torch import Tensor, nn
 
-from .._utils.checks import check_tensor
+from .._utils.checks import check_tensor, warn
 from .._utils.host import BatchNorm, replicate
 from .._utils.precision import full_precision
 from .._utils.protocols import HasExtractor, declares
-from .._utils.seeds import generator_for
+from .._utils.rows import embedder_of
+from .._utils.seeds import generator_for, seeded
+from .._utils.source import Source, is_dataset
 from ..draws import Draw, random_modules
-from .freezing import predict
+from ..likelihoods.quadrature import normal_mixture_quantile
+from ..nn import BatchNormExtractor
+from .distances import TINY, Distances
+from .freezing import freeze
 
 MAX_ROWS, MAX_ROWS_FOR_DRAWS = 4096, 512
 MAX_MOMENTS = 1024
-BATCH_SIZE = 64
 RIDGE = 0.01
-TINY = 1e-30
+MIN_SPREAD, MIN_DISTANCE_SPREAD = 0.1, 1e-6
 
 
 class NoveltyScore(nn.Module):
     r"""Scores inputs by how unlike the training data they are. Build it after training, and call it on new inputs.
 
-    The score is the larger of two parts. Each is a logarithm, in standard deviations above its mean on ``train_x``.
+    Each of its parts is in standard deviations above its mean on familiar inputs. On a **backbone** it is their sum,
+    standardized again: two :class:`~gpytorch_baker.prediction.distances.Distances` of the embedding, and with a softmax
+    minus the largest logit. On any other batch-normalized network it is the larger of two:
 
-    - **Statistics.** The input's own batch-norm statistics :math:`s`, the mean and the log spread of each channel
-      before each batch-norm layer, are compared with those of the training inputs:
-      :math:`(s - \bar s)^T \Sigma^{-1} (s - \bar s)`.
-      A training input is compared with the others.
+    - **Statistics.** The input's own statistics :math:`s`, the mean and the log spread of each channel before each
+      batch-norm layer, are compared with those of the training inputs:
+      :math:`\log (s - \bar s)^T \Sigma^{-1} (s - \bar s)`.
     - **Draws**, for a softmax over three or more classes: the variance over the draws of the logits' direction,
-      :math:`\sum_c \mathrm{Var}_k (\ell_{kc} / \|\ell_k\|)`, with the logits :math:`\ell_k` centred over the classes.
+      :math:`\log \sum_c \mathrm{Var}_k (\ell_{kc} / \|\ell_k\|)`, with logits that are centred over the classes.
 
-    The draws alone would not do: far from all data the GP returns to its mean under every draw, and they agree.
+    The familiar inputs are ``held_out``. Without those they are the training inputs, and each distance of one is taken
+    from the others; but the model has seen them, so the scores of new inputs are higher if it has overfitted.
 
-    :param model: A ``DKLBN`` or ``ExactDKLBN`` with its statistics, or any batch-norm network. It is copied.
-    :param train_x: Training inputs. A fixed random sample of at most 4,096 is read.
+    :param model: A ``DKLBN`` or ``ExactDKLBN`` with its statistics, or any network. It is copied. One without
+        batch norm is taken as a backbone.
+    :param train_x: Training inputs, or a ``Dataset`` or ``DataLoader`` of them, which may have class labels too. A
+        fixed random sample of at most 4,096 is read.
     :param likelihood: The model's, if that is a softmax.
+    :param extractor: In the place of a model, a pretrained backbone as :meth:`BatchNormExtractor.on` takes it.
+    :param train_y: The class labels, with which the score on a backbone finds unknown classes better.
+    :param held_out: Familiar inputs that the model was not trained on.
+    :param verbose: Show a progress bar whenever inputs are read.
 
     >>> from gpytorch_baker.models import DKLBN
     >>> from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
     >>> model, x = DKLBN(BatchNormExtractor.mlp(3)), torch.randn(500, 3)
     >>> collect_statistics(model, x)
-    >>> NoveltyScore(model, x)(torch.tensor([[0.5, 0.0, -0.5], [30.0, 0.0, 0.0]])) > 3
+    >>> NoveltyScore(model, x).is_novel(torch.tensor([[0.5, 0.0, -0.5], [30.0, 0.0, 0.0]]))
     tensor([False,  True])
     """
 
@@ -50,69 +67,224 @@ class NoveltyScore(nn.Module):
     whitening: Tensor
     usual: Tensor
     spread: Tensor
+    familiar: Tensor  # the standard scores of each part, for each familiar input
+    has_backbone = uses_logits = verbose = False
 
-    def __init__(self, model: nn.Module, train_x: Tensor, likelihood: Likelihood | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        train_x: Any = None,
+        likelihood: Likelihood | None = None,
+        *,
+        extractor: nn.Module | None = None,
+        train_y: Any = None,
+        held_out: Any = None,
+        verbose: bool = False,
+    ) -> None:
         super().__init__()
-        if isinstance(model, GP) and not declares(model, HasExtractor):
-            raise TypeError("A novelty score reads a network's statistics. Pass the GP's extractor, with its inputs.")
-        if len(check_tensor("train_x", train_x)) < 2:
-            raise ValueError(f"train_x must have at least two rows, but has {len(train_x)}. Pass the training inputs.")
-        self.model = replicate(model).eval()
-        has_classes = isinstance(likelihood, SoftmaxLikelihood) and getattr(model, "num_outputs", 1) > 2
-        self.uses_draws = has_classes and bool(random_modules(model))
-        x = train_x[torch.randperm(len(train_x), generator=generator_for(0), device="cpu")[:MAX_ROWS]]
+        self.model, self.verbose = _own_model(model, extractor), verbose
+        self.has_backbone = embedder_of(self.model) is not None
+        if train_y is not None and not self.has_backbone:
+            raise ValueError("train_y is for the score on a backbone. Leave it out, or pass the network as extractor=.")
+        num_classes = getattr(model, "num_outputs", 1) if isinstance(likelihood, SoftmaxLikelihood) else 0
+        self.uses_logits = self.has_backbone and num_classes > 1
+        self.uses_draws = not self.has_backbone and num_classes > 2 and bool(random_modules(self.model))
+        batches, labels = self._sample(train_x, train_y)
+        with seeded(0):  # a dataset may be augmented
+            features, of_logits = self._read(batches, MAX_ROWS if self.has_backbone else MAX_ROWS_FOR_DRAWS)
+        if len(features) < 2:
+            raise ValueError(f"train_x must have at least two rows, but has {len(features)}. Pass the training inputs.")
 
-        moments = self._moments(x).unique(dim=0)
-        scale, center = torch.std_mean(moments, 0, correction=0)
+        if self.has_backbone:
+            self.distances = Distances(features, torch.cat(labels) if labels else None)
+        left_out = self.distances.left_out if self.has_backbone else self._fit_statistics(features)
+        parts = torch.cat([left_out[: len(of_logits)], of_logits], -1)
+        self.register_buffer("usual", torch.zeros_like(parts[0]))
+        self.register_buffer("spread", self.usual + (MIN_DISTANCE_SPREAD if self.has_backbone else MIN_SPREAD))
+        self.register_buffer("familiar", None)
+        self.set_familiar(parts / self.spread)
+        if held_out is not None:
+            self.set_familiar(self.part_scores(held_out))
+
+    def _sample(self, x: Any, y: Any) -> tuple[Iterator[Any], list[Tensor]]:
+        """Batches of training inputs, and a list that holds their labels once they are read."""
+        source, labels = self._source(x, "train_x"), []
+        if source.rows is not None:
+            index = sampled_rows(count := len(source.rows))
+            if y is not None and np.shape(y) != (count,):
+                raise ValueError(f"train_y must have a label for each of {count} rows, but is {tuple(np.shape(y))}.")
+            if y is not None:
+                classes = np.unique(y.numpy(force=True) if isinstance(y, Tensor) else y, return_inverse=True)[1]
+                labels.append(torch.from_numpy(classes)[index])
+            source = source.take(index)
+        elif y is not None:
+            raise ValueError("train_y cannot be matched to a stream's rows. Let it give (x, y).")
+
+        def batches() -> Iterator[Any]:
+            epoch = source.epoch(verbose=self.verbose)
+            for inputs, given in itertools.islice(epoch, -(-MAX_ROWS // source.batch_size)):
+                if y is None and isinstance(given, Tensor) and given.dim() == 1 and not given.is_floating_point():
+                    labels.append(given)
+                yield inputs
+
+        return batches(), labels
+
+    def _source(self, x: Any, name: str) -> Source:
+        return Source(x if self.has_backbone or is_dataset(x) else check_tensor(name, x), self.has_backbone)
+
+    def _fit_statistics(self, moments: Tensor) -> Tensor:
+        """Return the log distance of each row from the others, by Sherman and Morrison's formula."""
+        distinct = moments.unique(dim=0)
+        scale, center = torch.std_mean(distinct, 0, correction=0)
         scale = torch.maximum(scale, 1e-3 * scale.mean()).clamp_min(1e-6)
-        standard = (moments - center) / scale
-        correlation = standard.mT @ standard / (count := len(moments))
+        standard = (distinct - center) / scale
+        correlation = standard.mT @ standard / (count := len(distinct))
         correlation.diagonal().add_(max(RIDGE, RIDGE * len(scale) / count))
         root = torch.linalg.cholesky(correlation)
         self.register_buffer("center", center)
         self.register_buffer("whitening", torch.linalg.solve_triangular(root, scale.reciprocal().diag(), upper=False))
-        parts = self._parts(x[:MAX_ROWS_FOR_DRAWS])
-        # A training input is nearer than a new one, since it is in the covariance. Sherman-Morrison leaves it out.
-        parts[:, 0] -= ((count - 1 - parts[:, 0].exp()) / count).clamp_min(TINY).log()
-        spread, usual = torch.std_mean(parts, 0)
-        self.register_buffer("usual", usual)
-        self.register_buffer("spread", spread.clamp_min(0.1))
+        logs = self._log_distance(moments)
+        return logs - ((count - 1 - logs.exp()) / count).clamp_min(TINY).log()
 
-    def forward(self, x: Tensor) -> Tensor:
-        """One score for each of the ``n x ...`` inputs, higher for stranger ones. It has no gradient."""
-        return ((self._parts(check_tensor("x", x)) - self.usual) / self.spread).amax(-1)
+    def _log_distance(self, moments: Tensor) -> Tensor:
+        return ((moments - self.center) @ self.whitening.mT).square().sum(-1, keepdim=True).clamp_min(TINY).log()
 
-    def _parts(self, x: Tensor) -> Tensor:
-        parts = [((self._moments(x) - self.center) @ self.whitening.mT).square().sum(-1)]
-        if self.uses_draws:
-            logits = predict(self.model, x).draw_means.double()
-            directions = nn.functional.normalize(logits - logits.mean(-1, keepdim=True), dim=-1)
-            parts.append(directions.var(0, correction=0).sum(-1))
-        return torch.stack(parts, -1).clamp_min(TINY).log()
+    def part_scores(self, x: Any) -> Tensor:
+        """The standard score of each part, ``n x P``."""
+        batches = self._source(x, "x").epoch(generator_for(0), self.verbose)
+        features, of_logits = self._read(inputs for inputs, _ in batches)
+        distances = self.distances(features) if self.has_backbone else self._log_distance(features)
+        return (torch.cat([distances, of_logits], -1) - self.usual) / self.spread
+
+    def set_familiar(self, part_scores: Tensor) -> None:
+        """Standardize anew, on inputs with these :meth:`part_scores`. The spread does not fall."""
+        if len(part_scores) < 2:
+            raise ValueError(f"held_out must have at least two rows, but has {len(part_scores)}. Pass more, or None.")
+        parts = self.usual + self.spread * part_scores
+        spread, self.usual = torch.std_mean(parts, 0)
+        self.spread = spread.maximum(self.spread)
+        self.familiar = (parts - self.usual) / self.spread
+
+    def set_left_out_logits(self, logits: Tensor) -> None:
+        """For a model that can give them: the logits at the :func:`sampled_rows`, each as if it were not trained on."""
+        doubt = (_doubt(logits) - self.usual[-1]) / self.spread[-1]
+        self.set_familiar(torch.cat([self.familiar[:, :-1], doubt], -1))
+
+    def forward(self, x: Any) -> Tensor:
+        """One score for each input, higher for stranger ones. It has no gradient."""
+        return self._combined(self.part_scores(x))
+
+    def threshold(self, false_alarm_rate: float = 0.05) -> float:
+        r"""The score that this share of new, familiar inputs exceeds.
+
+        It is a quantile of the :math:`n` familiar scores, each widened by :math:`4 / n` of their variance. For Normal
+        scores that makes up for the error of estimating it.
+        """
+        if not 0 < false_alarm_rate < 1:
+            raise ValueError(f"false_alarm_rate must lie between 0 and 1, such as 0.05, but got {false_alarm_rate}.")
+        if not (count := len(self.familiar)):
+            raise RuntimeError(
+                "This score comes from release 0.2, which kept no familiar inputs. Fit or build it again."
+            )
+        if false_alarm_rate * (count + 1) < 1:
+            warn(
+                f"The threshold comes from {count} familiar rows, which are too few for a false_alarm_rate of "
+                f"{false_alarm_rate:g}, so the true rate may be far from it. Raise the rate, or give more rows."
+            )
+        scores = self._combined(self.familiar)
+        return normal_mixture_quantile(scores, (4 * scores.var() / count).expand(count), 1 - false_alarm_rate).item()
+
+    def is_novel(self, x: Any, false_alarm_rate: float = 0.05) -> Tensor:
+        """For each input, whether its score is above :meth:`threshold`."""
+        return self.threshold(false_alarm_rate) < self(x)
+
+    def _combined(self, scores: Tensor) -> Tensor:
+        return scores.sum(-1) / self.familiar.sum(-1).std().clamp_min(1) if self.has_backbone else scores.amax(-1)
 
     @torch.no_grad()
     @full_precision()
-    def _moments(self, x: Tensor) -> Tensor:
-        """Each input's statistics under the first draw, ``n x F``. Of a wide network's, an even selection."""
-        network = replicate(self.model.extractor if isinstance(self.model, GP) else self.model, share_tensors=True)
-        for module in random_modules(network):
+    def _read(self, batches: Iterable[Any], max_logit_rows: float = torch.inf) -> tuple[Tensor, Tensor]:
+        """The inputs' embeddings or statistics, and the part from the logits, which has one column or none.
+
+        :param max_logit_rows: That part ends with the batch that reaches so many rows.
+        """
+        embed, device = embedder_of(self.model), next(self.model.buffers()).device
+        statistics_of = None if embed else _StatisticsReader(self.model)
+        frozen = freeze(self.model) if self.uses_draws or self.uses_logits else None
+        features: list[Tensor] = []
+        of_logits: list[Tensor] = []
+        for batch in batches:
+            x = embed(batch) if embed else check_tensor("x", batch).to(device)
+            features.append((statistics_of(x) if statistics_of else x.as_subclass(Tensor)).double())
+            if frozen is None:
+                of_logits.append(features[-1][:, :0])
+            elif sum(map(len, of_logits)) < max_logit_rows:
+                logits = frozen.predict(x).latent.mean.double()
+                of_logits.append(_doubt(logits.mean(0)) if self.uses_logits else _angular_variance(logits))
+        return torch.cat(features), torch.cat(of_logits)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "familiar"):  # release 0.2
+            self.register_buffer("familiar", self.usual.new_zeros(0, len(self.usual)))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        familiar = state.setdefault(f"{prefix}familiar", self.familiar[:0])  # release 0.2 had none
+        self.familiar = self.familiar.new_empty(len(familiar), len(self.usual))
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def sampled_rows(count: int) -> Tensor:
+    """Which of so many training inputs a score reads."""
+    return torch.randperm(count, generator=generator_for(0), device="cpu")[:MAX_ROWS]
+
+
+def _own_model(model: nn.Module | None, extractor: nn.Module | None) -> Any:
+    """A copy in eval mode. A network that is meant as a backbone, or has no batch norm, is wrapped as one."""
+    if (model is None) == (extractor is None):
+        raise TypeError("Pass either a model, or a pretrained network as extractor=.")
+    given: Any = extractor if model is None else model
+    if isinstance(given, GP) and not declares(given, HasExtractor):
+        raise TypeError("A novelty score reads a network's statistics. Pass the GP's extractor, with its inputs.")
+    is_plain = not random_modules(given)
+    if is_plain and (model is None or not any(isinstance(layer, BatchNorm) for layer in given.modules())):
+        with seeded(0):  # the head is never used, and must leave the global generator as it is
+            return BatchNormExtractor.on(replicate(given)).eval()
+    return replicate(given).eval()
+
+
+def _doubt(logits: Tensor) -> Tensor:
+    """Minus the largest of the centred logits ``n x C``, as ``n x 1``."""
+    return logits.mean(-1, keepdim=True) - logits.amax(-1, keepdim=True)
+
+
+def _angular_variance(logits: Tensor) -> Tensor:
+    directions = nn.functional.normalize(logits - logits.mean(-1, keepdim=True), dim=-1)
+    return (directions - directions.mean(0)).square().mean(0).sum(-1, keepdim=True).clamp_min(TINY).log()
+
+
+class _StatisticsReader:
+    """Runs a model's network under its first draw, for each input's statistics. Of many, an even selection."""
+
+    def __init__(self, model: Any) -> None:
+        self.network = replicate(model.extractor if isinstance(model, GP) else model, share_tensors=True)
+        self.seen: list[Tensor] = []
+        for module in random_modules(self.network):
             module.hold()
             module.set_draw(Draw(0, 0))
-        seen: list[Tensor] = []
-        for layer in network.eval().modules():
+        for layer in self.network.eval().modules():
             if isinstance(layer, BatchNorm):
-                layer.register_forward_pre_hook(lambda layer, args: seen.extend(_own_moments(args[0], layer.eps)))
-        pieces = []
-        for batch in x.split(BATCH_SIZE):
-            network(batch)
-            if not seen or any(len(part) != len(batch) for part in seen):
-                raise ValueError("A novelty score needs batch-norm layers that get one row for each of n x ... inputs.")
-            moments = torch.cat(seen, -1)
-            pieces.append(moments[:, :: -(-moments.size(-1) // MAX_MOMENTS)].double())
-            seen.clear()
-        if not all(piece.isfinite().all() for piece in pieces):
+                layer.register_forward_pre_hook(lambda layer, args: self.seen.extend(_own_moments(args[0], layer.eps)))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self.seen.clear()
+        self.network(x)
+        if not self.seen or any(len(part) != len(x) for part in self.seen):
+            raise ValueError("A novelty score needs batch-norm layers that get one row for each of n x ... inputs.")
+        moments = torch.cat(self.seen, -1)
+        if not moments.isfinite().all():
             raise ValueError("The network gives NaN or infinite values on these inputs. Check their scale.")
-        return torch.cat(pieces)
+        return moments[:, :: -(-moments.size(-1) // MAX_MOMENTS)]
 
 
 def _own_moments(x: Tensor, eps: float) -> list[Tensor]:

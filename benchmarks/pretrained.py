@@ -1,0 +1,224 @@
+"""DKL-BN on frozen pretrained encoders, beside a linear probe and the usual novelty scores.
+
+``python -m benchmarks.pretrained {scores,speed,report}``. A seed chooses the training rows, and the 40% of the classes
+that are unknown: they are left out of training, and their test rows are the ones to find.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gpytorch.kernels import RBFKernel
+from sklearn.covariance import EmpiricalCovariance, LedoitWolf
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.preprocessing import StandardScaler, normalize
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from gpytorch_baker.estimators import DKLBNClassifier
+
+from . import data, embeddings
+from .papers.experiments import run
+from .papers.report.page import table
+from .papers.store import Cell, Result, Store
+from .report import RESULTS
+
+SETS = {
+    "ResNet, CIFAR": ("resnet18", "CIFAR10"),
+    "ResNet, Fashion": ("resnet18", "FashionMNIST"),
+    "DINOv2, CIFAR": ("dinov2", "CIFAR10"),
+    "DINOv2, Fashion": ("dinov2", "FashionMNIST"),
+    "MiniLM, news": ("minilm", "20newsgroups"),
+}
+SHOTS, NUM_SEEDS, KNOWN_SHARE = (10, 150), 3, 0.6
+
+
+class Task(NamedTuple):
+    """The test label of an unknown class is -1."""
+
+    x: np.ndarray
+    y: np.ndarray
+    test_x: np.ndarray
+    test_y: np.ndarray
+
+    def of_probs(self, probs: np.ndarray) -> Result:
+        probs, y = probs[self.test_y >= 0], self.test_y[self.test_y >= 0]
+        return {"accuracy": float(np.mean(probs.argmax(1) == y)), "nll": log_loss(y, probs)}
+
+    def of_novelty(self, scores: np.ndarray) -> Result:
+        return {"auroc": roc_auc_score(self.test_y < 0, scores)}
+
+
+def task(name: str, shots: int, seed: int) -> Task:
+    x, y, test_x, test_y = (part.numpy() for part in embeddings.embeddings(*SETS[name]))
+    generator, count = np.random.default_rng(seed), y.max() + 1
+    known = generator.permutation(count)[: round(KNOWN_SHARE * count)]
+    rows = np.concatenate([generator.choice(np.flatnonzero(y == label), shots, replace=False) for label in known])
+    labels = np.full(count, -1)
+    labels[known] = np.arange(len(known))
+    return Task(x[rows], labels[y[rows]], test_x, labels[test_y])
+
+
+def ours(task: Task, seed: int, **options: Any) -> tuple[DKLBNClassifier, Result]:
+    model = DKLBNClassifier(random_state=seed, **options).fit(task.x, task.y)
+    result = task.of_probs(model.predict_proba(task.test_x)) | task.of_novelty(model.novelty_score(task.test_x))
+    return model, result | {"false_alarms": float(model.is_novel(task.test_x[task.test_y >= 0]).mean())}
+
+
+def ablated(task: Task, seed: int, name: str, **options: Any) -> Result:
+    """With its draws, and with the statistics of all training rows in the place of each."""
+    model, result = ours(task, seed, extractor=nn.Identity(), **options)
+    extractor = model.model_.extractor
+    with torch.no_grad():
+        inputs = extractor.network[0](extractor.directions(model.model_inputs(task.x)))
+    variance, mean = torch.var_mean(inputs, 0, correction=0)
+    extractor.store_statistics(mean.expand_as(extractor.means), variance.expand_as(extractor.variances))
+    plain = task.of_probs(model.predict_proba(task.test_x)) | task.of_novelty(model.novelty_score(task.test_x))
+    return {name: result, f"{name}, no draws": plain}
+
+
+def probe(task: Task, seed: int) -> Result:
+    """Logistic regression. Five-fold NLL chooses its penalty, and raw, standardized or normalized embeddings."""
+    from laplace import Laplace
+
+    size = task.x.shape[1] ** 0.5
+    transforms: list[Callable[[np.ndarray], np.ndarray]] = [
+        lambda x: x * size / np.linalg.norm(task.x, axis=1).mean(),
+        StandardScaler().fit(task.x).transform,
+        lambda x: size * normalize(x),
+    ]
+    options = {"Cs": np.logspace(-3, 2, 16), "scoring": "neg_log_loss", "max_iter": 1000}
+    fits = [(LogisticRegressionCV(**options).fit(each(task.x), task.y), each) for each in transforms]
+    model, transform = max(fits, key=lambda fit: next(iter(fit[0].scores_.values())).mean(0).max())
+    x, test_x = (torch.tensor(transform(part)).float() for part in (task.x, task.test_x))
+    probs = model.predict_proba(test_x.numpy())
+
+    layer = nn.Linear(x.size(1), len(model.classes_))
+    layer.load_state_dict({"weight": torch.tensor(model.coef_), "bias": torch.tensor(model.intercept_)})
+    laplace = Laplace(nn.Sequential(layer), "classification", "last_layer", "kron")
+    laplace.fit(DataLoader(TensorDataset(x, torch.tensor(task.y)), 256))
+    laplace.optimize_prior_precision("glm", method="marglik")
+    smoothed = torch.cat([laplace(part, link_approx="probit") for part in test_x.split(100)]).detach().numpy()
+    return {
+        "Linear probe": task.of_probs(probs) | task.of_novelty(-probs.max(1)),
+        "Linear probe, largest logit": task.of_novelty(-model.decision_function(test_x.numpy()).max(1)),
+        "Last-layer Laplace": task.of_probs(smoothed) | task.of_novelty(-smoothed.max(1)),
+    }
+
+
+def distances(task: Task, seed: int) -> Result:
+    """On normalized embeddings: the distance to the k-th nearest training row, and to the nearest class."""
+    z, test = normalize(task.x.astype(float)), normalize(task.test_x.astype(float))
+    nearest = np.sort(-test @ z.T, 1)
+    scores = {"Nearest neighbour": nearest[:, 0], "5th nearest neighbour": nearest[:, 4]}
+    means = np.stack([z[task.y == label].mean(0) for label in range(task.y.max() + 1)])
+    for name, kind in {"Mahalanobis++": EmpiricalCovariance, "Mahalanobis++, shrunk": LedoitWolf}.items():
+        covariance = kind(assume_centered=True).fit(z - means[task.y])
+        scores[name] = np.min([covariance.mahalanobis(test - mean) for mean in means], 0)
+    return {name: task.of_novelty(values) for name, values in scores.items()}
+
+
+METHODS: dict[str, Callable[[Task, int], Result]] = {
+    "closed form": lambda task, seed: ablated(task, seed, "DKL-BN"),
+    "table": lambda task, seed: {"DKL-BN, as a table": ours(task, seed)[1]},
+    "trained head": lambda task, seed: ablated(task, seed, "Trained head", kernel=RBFKernel()),
+    "probe": probe,
+    "distances": distances,
+}
+
+
+def score(name: str, shots: int, seed: int, method: str) -> Result:
+    return METHODS[method](task(name, shots, seed), seed)
+
+
+def cell(name: str, shots: int, seed: int, method: str) -> Cell:
+    settings = {"name": name, "shots": shots, "seed": seed, "method": method}
+    return Cell("pretrained", f"{name}/{shots}/{method}/{seed}", score, settings)
+
+
+def least_seconds(*works: Callable[[], Any]) -> list[float]:
+    """The least of three turns of each."""
+    seconds = np.zeros((3, len(works)))
+    for turn, index in np.ndindex(seconds.shape):
+        start = time.perf_counter()
+        works[index]()
+        seconds[turn, index] = time.perf_counter() - start
+    return seconds.min(0).tolist()
+
+
+@torch.no_grad()
+def passes(name: str) -> Result:
+    """The time of ``predict_proba`` on 256 rows with 32 draws, after 900 labels, in plain passes of the encoder."""
+    network, rows = embeddings.encoder(name), torch.arange(1156)
+    if name == "minilm":
+        texts, y = embeddings.texts("20newsgroups", "train")
+        rows = 9 * rows
+        inputs: dict[str, Tensor] = dict(embeddings.tokens([texts[row] for row in rows]))
+    else:
+        images, y = data.images("CIFAR10")[:2]
+        inputs = {"x" if name == "resnet18" else "pixel_values": embeddings.pixels(images[rows])}
+
+    def part(start: int, stop: int) -> dict[str, Tensor]:
+        return {key: value[start:stop] for key, value in inputs.items()}
+
+    model = DKLBNClassifier(network, random_state=0).fit(part(256, 1156), y[rows][256:])
+    plain, drawn = least_seconds(
+        lambda: [network(**part(start, start + 64)) for start in range(0, 256, 64)],
+        lambda: model.predict_proba(part(0, 256)),
+    )
+    return {"passes": drawn / plain}
+
+
+def many_classes(width: int) -> Result:
+    """Seconds to predict 1,000 rows of a table with 30 Normal classes, after 900 labels."""
+    generator, y = np.random.default_rng(0), np.arange(1900) % 30
+    x = generator.normal(size=(30, width))[y] * (20 / width) ** 0.5 + generator.normal(size=(1900, width))
+    model = DKLBNClassifier(random_state=0).fit(x[:900], y[:900])
+    return {"seconds": least_seconds(lambda: model.predict_proba(x[900:]))[0], "route": model.route_}
+
+
+SPEED = [Cell("pretrained_speed", name, passes, {"name": name}) for name in embeddings.ENCODERS] + [
+    Cell("pretrained_speed", f"30 classes, {width} columns", many_classes, {"width": width}) for width in (384, 20)
+]
+
+
+def report(store: Store) -> str:
+    columns = [(name, shots) for name in SETS for shots in SHOTS]
+    values: dict[tuple[str, str], dict[Any, list[float]]] = {}
+    for method in METHODS:
+        for column in columns:
+            for result in store.results([cell(*column, seed, method) for seed in range(NUM_SEEDS)]):
+                for row, key in ((row, key) for row in result for key in result[row]):
+                    values.setdefault((key, row), {}).setdefault(column, []).append(result[row][key])
+
+    def entries(runs: dict[Any, list[float]]) -> list[str]:
+        means = {
+            column: np.mean(runs[column]) if len(runs.get(column, ())) == NUM_SEEDS else np.nan for column in columns
+        }
+        pairs = (" / ".join(f"{means[name, shots]:.3f}" for shots in SHOTS) for name in SETS)
+        return [*pairs, f"{np.mean(list(means.values())):.3f}"]
+
+    titles = {"accuracy": "Accuracy", "nll": "NLL", "auroc": "AUROC", "false_alarms": "False alarms"}
+    tables = [
+        table([title, *SETS, "Mean"], [[row, *entries(runs)] for (own, row), runs in values.items() if own == key])
+        for key, title in titles.items()
+    ]
+    return "\n\n".join([*tables, *(f"{each.name}: {store.results([each])}" for each in SPEED)])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", choices=["scores", "speed", "report"])
+    parser.add_argument("--only", default="", help="run only the cells whose names hold this text")
+    options, results = parser.parse_args(), Store(RESULTS)
+    if options.command == "report":
+        print(report(results))
+    else:
+        torch.set_num_threads(1)
+        scores = [cell(n, k, seed, m) for m in METHODS for n in SETS for k in SHOTS for seed in range(NUM_SEEDS)]
+        cells = scores if options.command == "scores" else SPEED
+        raise SystemExit(bool(run([each for each in cells if options.only in each.name], results)))
