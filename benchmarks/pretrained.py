@@ -74,7 +74,7 @@ def ablated(task: Task, seed: int, name: str, **options: Any) -> Result:
     model, result = ours(task, seed, extractor=nn.Identity(), **options)
     extractor = model.model_.extractor
     with torch.no_grad():
-        inputs = extractor.network[0](extractor.directions(model.model_inputs(task.x)))
+        inputs = extractor.network[0](extractor.normalized(model.model_inputs(task.x)))
     variance, mean = torch.var_mean(inputs, 0, correction=0)
     extractor.store_statistics(mean.expand_as(extractor.means), variance.expand_as(extractor.variances))
     plain = task.of_probs(model.predict_proba(task.test_x)) | task.of_novelty(model.novelty_score(task.test_x))
@@ -192,8 +192,9 @@ def report(store: Store) -> str:
     for method in METHODS:
         for column in columns:
             for result in store.results([cell(*column, seed, method) for seed in range(NUM_SEEDS)]):
-                for row, key in ((row, key) for row in result for key in result[row]):
-                    values.setdefault((key, row), {}).setdefault(column, []).append(result[row][key])
+                for row, scores in result.items():
+                    for key, value in scores.items():
+                        values.setdefault((key, row), {}).setdefault(column, []).append(value)
 
     def entries(runs: dict[Any, list[float]]) -> list[str]:
         means = {

@@ -8,13 +8,20 @@ import pytest
 import torch
 from gpytorch.kernels import RBFKernel
 from scipy.spatial.distance import mahalanobis
+from scipy.stats import norm
+from sklearn.covariance import ledoit_wolf
+from sklearn.preprocessing import normalize
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.gps import ExactGP
 from gpytorch_baker import NoveltyScore, initialize_from_data, predict
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
+from gpytorch_baker.prediction.distances import Distances
+
+from .encoders import Text, counted, picture_encoder, pictures, sentences
 
 
 def standardized(values, reference):
@@ -104,3 +111,51 @@ def test_bad_input(classifier):
         NoveltyScore(model, x)(x * torch.nan)
     with pytest.raises(RuntimeError, match="collect_statistics"):
         NoveltyScore(DKLBN(BatchNormExtractor.mlp(3)), torch.randn(9, 3))
+
+
+def test_the_distances_of_a_row_that_is_left_out():
+    x, y = 1 + torch.randn(25, 6).double(), torch.tensor([0] * 12 + [1] * 12 + [2])
+    z, lengths = normalize(x.numpy()), x.norm(dim=-1).log().numpy()
+    means = np.stack([z[y == label].mean(0) for label in range(3)])
+    covariance, shrinkage = ledoit_wolf(z - means[y], assume_centered=True)
+    target = covariance - (1 - shrinkage) * (z - means[y]).T @ (z - means[y]) / 25
+
+    def expected(row, rest):
+        centres = {label: z[rest & (y.numpy() == label)].mean(0) for label in set(y[rest].tolist())}
+        residuals = z[rest] - np.stack([centres[label] for label in y[rest].tolist()])
+        precision = np.linalg.inv(target + (1 - shrinkage) * residuals.T @ residuals / 25)
+        square = min(mahalanobis(z[row], centre, precision) ** 2 for centre in centres.values())
+        length = (lengths[row] - lengths.mean()) / lengths.std()
+        return np.log(square + length**2), np.linalg.norm(z[rest] - z[row], axis=1).min()
+
+    distances, rows = Distances(torch.cat([x, x]), torch.cat([y, y])), np.arange(25)
+    np.testing.assert_allclose(distances.left_out[:25], [expected(row, rows != row) for row in rows], rtol=1e-6)
+    np.testing.assert_allclose(distances(x), [expected(row, rows >= 0) for row in rows], atol=1e-6)
+
+
+def test_a_plain_module_with_a_dataset_finds_unknown_classes():
+    (x, y), (new, labels) = pictures(300), pictures(1200, 6)
+    backbone, rows = counted(picture_encoder())
+    generator = torch.get_rng_state()
+    score = NoveltyScore(extractor=backbone, train_x=TensorDataset(x, y))
+    assert sum(rows) == 300 and backbone.training and torch.equal(generator, torch.get_rng_state())
+    flags = score.is_novel(TensorDataset(new)).float()
+    assert flags[labels >= 3].mean() > 0.9 and abs(flags[labels < 3].mean() - 0.05) < 3 * (0.0475 / 200) ** 0.5
+    torch.testing.assert_close(NoveltyScore(extractor=backbone, train_x=x, train_y=list("abc" * 100))(new), score(new))
+    assert NoveltyScore(Text(), sentences(50)[0])(sentences(7)[0]).shape == (7,)
+
+
+def test_held_out_rows_set_the_scale(classifier):
+    model, x, likelihood = classifier
+    held = 2 * torch.rand_like(x)
+    parts = NoveltyScore(model, x, likelihood, held_out=DataLoader(TensorDataset(held), 32)).part_scores(held)
+    assert parts.mean(0).abs().max() < 1e-2 and NoveltyScore(*classifier)(held).mean() > 3
+
+
+@pytest.mark.parametrize("count", [30, 300])
+def test_the_threshold_gives_its_rate_on_average(count):
+    score, rates = NoveltyScore(nn.BatchNorm1d(1), torch.randn(9, 1)), []
+    for _ in range(300):
+        score.familiar = torch.randn(count, 1)
+        rates.append(norm.sf(score.threshold(0.05)))
+    assert abs(np.mean(rates) - 0.05) < 3 * np.std(rates) / 300**0.5

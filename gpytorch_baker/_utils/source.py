@@ -20,6 +20,7 @@ from .batches import count_rows, map_tensors, split_batch, take_rows, tensors_of
 from .seeds import generator_for
 
 BATCH_SIZE = 64
+NO_ROWS = "The dataset has no rows. Check its path, or its sampler."
 LOADER_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
 
 
@@ -52,6 +53,8 @@ class Source(IterableDataset):
         self.batch_size = loader.batch_size or BATCH_SIZE
         is_stream = isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
         self.rows = None if is_stream else torch.tensor(_rows_of(loader), dtype=torch.long, device="cpu")
+        if self.rows is not None and not len(self.rows):
+            raise ValueError(NO_ROWS)
 
     @property
     def size(self) -> int:
@@ -93,8 +96,6 @@ class Source(IterableDataset):
             loader = copy.copy(self.data)
             loader.generator = generator
             batches = self._split(loader)
-        elif isinstance(self.data, DataLoader) and not len(self.rows):
-            batches = iter(())
         else:
             batches = self.read(torch.arange(len(self.rows), device="cpu").split(self.batch_size), generator)
         batch = None
@@ -103,7 +104,7 @@ class Source(IterableDataset):
                 yield batch
                 bar.update(count_rows(batch[0]))
         if batch is None:
-            raise ValueError("The dataset has no rows. Check its path, or its sampler.")
+            raise ValueError(NO_ROWS)
 
     def __iter__(self) -> Iterator[tuple[Any]]:
         rows = self.take(torch.randperm(self.size)) if self.shuffles else self

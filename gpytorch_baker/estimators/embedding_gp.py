@@ -21,7 +21,7 @@ def log_kernel(first: Tensor, second: Tensor, lengthscale: float) -> Tensor:
 
 
 class EmbeddingGP(nn.Module):
-    r"""An RBF GP whose outputs share their kernel, on the directions :math:`z` of a :class:`BackboneExtractor`.
+    r"""An RBF GP whose outputs share their kernel, on the :math:`z` of a :class:`BackboneExtractor`.
 
     .. math:: \mu_k(x) = m + k(z + W^T (\mathrm{BN}_k(W z) - W z), Z) \, A, \qquad
         \sigma^2(x) = s^2 (1 - \|k(z, Z) R\|^2)
@@ -69,7 +69,7 @@ class EmbeddingGP(nn.Module):
 
     def moments(self, x: Tensor, features: Tensor) -> Moments:
         """``K x n x T``, from the extractor's ``features`` under ``K`` draws."""
-        z, project = self.extractor.directions(x), self.extractor.network[0]
+        z, project = self.extractor.normalized(x), self.extractor.network[0]
         logs, own, theirs = log_kernel(z, self.points, self.lengthscale), project(z), project(self.points)
         moves = (features - own) / self.lengthscale**2
         factors = (-(moves * (features + own)).sum(-1, keepdim=True) / 2).exp()
@@ -82,7 +82,7 @@ class EmbeddingGP(nn.Module):
 
     def covariances(self, x: Tensor) -> Tensor:
         """``T x n x n``, the same under every draw."""
-        z = self.extractor.directions(x)
+        z = self.extractor.normalized(x)
         if self.root is None:
             return z.new_zeros(self.num_outputs, len(z), len(z))
         explained = log_kernel(z, self.points, self.lengthscale).exp() @ self.root

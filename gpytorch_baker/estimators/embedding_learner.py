@@ -25,14 +25,14 @@ MAX_POINTS, MAX_SEARCH_POINTS, MAX_LEFT_OUT = 2048, 768, 4096
 CHUNK_ROWS = 1024
 JITTER = 1e-8
 LENGTHSCALES = [2 ** (k / 2) for k in range(-4, 3)]
-NOISES = [10 ** (k / 2) for k in range(-8, 3)]  # as shares of the variance between two orthogonal directions
-# The priors are Normal. Those of positive numbers are on their logarithms.
+NOISES = [10 ** (k / 2) for k in range(-8, 3)]  # as shares of the variance between two orthogonal unit vectors
+# The means and deviations of Normal priors. Those of positive numbers are on their logarithms.
 LENGTHSCALE_PRIOR, NOISE_PRIOR = (0.0, 0.5), (0.0, 1.5)
-INVERSE_TEMPERATURE_PRIOR, BASE_RATE_PRIOR = (2.0, 0.5), (1.0, 1.0)
+SOFTMAX_PRIORS = (2.0, 0.5), (0.0, 0.5), (1.0, 1.0)  # of a, g and b
 
 
 class Views(NamedTuple):
-    """:param z: The directions, ``n x V x d``.
+    """:param z: The normalized embeddings, ``n x V x d``.
 
     :param y: Centred targets or indicators, ``n x 1 x T``.
     :param weight: Of each view, ``n x 1 x 1``.
@@ -86,7 +86,7 @@ class Regression:
 class Candidate(NamedTuple):
     """:param loss: The negative log of the left-out likelihood times the prior.
 
-    :param scale: A classifier's inverse temperature, or a regression's ``T`` output scales.
+    :param scale: For each of the ``T`` outputs, a classifier's inverse temperature or a regression's prior variance.
     :param offset: What is added to the ``T`` outputs.
     """
 
@@ -137,7 +137,7 @@ class EmbeddingLearner(Learner):
 
     def _views(self, rows: Rows) -> Views:
         extractor = self.model if isinstance(self.model, BackboneExtractor) else self.model.extractor
-        z = extractor.directions(rows.x.as_subclass(Embeddings)).view(rows.size, -1, rows.x.size(-1))
+        z = extractor.normalized(rows.x.as_subclass(Embeddings)).view(rows.size, -1, rows.x.size(-1))
         weight = rows.weight.to(z).view(-1, 1, 1) / z.size(1)
         return Views(z, (self._targets(rows) - self._center).unsqueeze(1), weight)
 
@@ -192,16 +192,23 @@ def _fit_scales(latent: Moments, views: Views, counts: Tensor, noise: float) -> 
 
 @torch.enable_grad()
 def _fit_softmax(means: Tensor, labels: Tensor, counts: Tensor, shares: Tensor) -> tuple[float, Tensor, Tensor]:
-    r"""The loss, and :math:`e^a` and :math:`b \log p` in the logits :math:`e^a \mu + b \log p`. p is ``shares``."""
-    raw = means.new_tensor([INVERSE_TEMPERATURE_PRIOR[0], BASE_RATE_PRIOR[0]]).requires_grad_()
+    r"""The loss, and the factors and offsets of the logits :math:`e^a (C p)^{-g} \mu + b \log p`.
+
+    :param shares: :math:`p`, those of the :math:`C` classes. The regression shrinks the rare ones most.
+    """
+    prior_mean, prior_stddev = means.new_tensor(SOFTMAX_PRIORS).unbind(-1)
+    raw = prior_mean.clone().requires_grad_()
     optimizer = torch.optim.LBFGS([raw], tolerance_change=1e-3, line_search_fn="strong_wolfe")
 
+    def factors() -> Tensor:
+        return raw[0].exp() * (len(shares) * shares) ** -raw[1]
+
     def loss() -> Tensor:
-        log_probs = (raw[0].exp() * means + raw[1] * shares.log()).log_softmax(-1)
-        prior = _penalty(raw[0], INVERSE_TEMPERATURE_PRIOR) + _penalty(raw[1], BASE_RATE_PRIOR)  # type: ignore[arg-type]
-        value = prior - (counts * log_probs.take_along_dim(labels.view(-1, 1, 1), -1)).sum()
+        log_probs = (factors() * means + raw[2] * shares.log()).log_softmax(-1)
+        value = ((raw - prior_mean) / prior_stddev).square().sum() / 2
+        value = value - (counts * log_probs.take_along_dim(labels.view(-1, 1, 1), -1)).sum()
         (raw.grad,) = torch.autograd.grad(value, raw)
         return value.detach()
 
     optimizer.step(loss)
-    return loss().item(), raw[0].detach().exp(), raw[1].detach() * shares.log()
+    return loss().item(), factors().detach(), raw[2].detach() * shares.log()

@@ -20,6 +20,9 @@ EMBEDDING_KEYS = ("sentence_embedding", "image_embeds", "text_embeds")
 class Embeddings(Tensor):
     """What a backbone has given. The class stays through indexing and batching, and makes an extractor skip it."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # torch's own needs more of a subclass
+        return self.detach().clone()
+
 
 class Backbone(nn.Module):
     """Calls a network, and pools its output. See :meth:`BatchNormExtractor.on` for the arguments.

@@ -17,13 +17,16 @@ BACKBONE_FACTOR = 0.01
 class BackboneExtractor(BatchNormExtractor):
     r"""What :meth:`BatchNormExtractor.on` returns. For an embedding :math:`e`, its features are
 
-    .. math:: \mathrm{BN}(W z), \qquad z = \frac{e - \bar e}{\| e - \bar e \|}
+    .. math:: \mathrm{BN}(W z), \qquad z = \frac{e - \bar e}{\sqrt{(s^2 + \| e - \bar e \|^2) / 2}}
 
-    :func:`~gpytorch_baker.initialize_from_data` sets :math:`\bar e`, and starts :math:`W z` as the principal
-    components. :math:`W` takes its width from the first embeddings, or from a loaded state.
+    So :math:`z` has about unit length, and unlike a normalized embedding it loses nothing.
+    :func:`~gpytorch_baker.initialize_from_data` sets the mean :math:`\bar e` and the root mean square distance
+    :math:`s` from it, and starts :math:`W z` as the principal components. :math:`W` takes its width from the first
+    embeddings, or from a loaded state.
     """
 
     center: Tensor
+    scale: Tensor
     network: Any
 
     def __init__(self, backbone: Backbone, *, num_features: int, **options: Any) -> None:
@@ -34,6 +37,7 @@ class BackboneExtractor(BatchNormExtractor):
         super().__init__(head, num_features=num_features, **options)
         self.backbone = backbone
         self.register_buffer("center", self.means.new_zeros(0))
+        self.register_buffer("scale", self.means.new_ones(()))
 
     def _set_width(self, width: int) -> None:
         linear = self.network[0]
@@ -78,13 +82,14 @@ class BackboneExtractor(BatchNormExtractor):
             )
         return embeddings.to(self.center)
 
-    def directions(self, x: Any) -> Tensor:
+    def normalized(self, x: Any) -> Tensor:
         """:math:`z`, ``n x d``."""
         embeddings = x.as_subclass(Tensor).flatten(0, -2) if isinstance(x, Embeddings) else self.backbone(x)
-        return nn.functional.normalize(self._checked_width(embeddings) - self.center, dim=-1)
+        deviations = (self._checked_width(embeddings) - self.center) / self.scale
+        return deviations / ((1 + (deviations * deviations).sum(-1, keepdim=True)) / 2).sqrt()
 
     def _rows(self, x: Any) -> Tensor:
-        return self.directions(x)
+        return self.normalized(x)
 
     def leading_shape(self, x: Any) -> torch.Size:
         return x.shape[:-1] if isinstance(x, Embeddings) else torch.Size([count_rows(x)])
@@ -92,8 +97,9 @@ class BackboneExtractor(BatchNormExtractor):
     @torch.no_grad()
     def initialize_from_inputs(self, x: Any, y: Tensor | None) -> None:
         embeddings, (linear, norm) = self.embed(x), self.network
-        self.center = embeddings.as_subclass(Tensor).mean(0)
-        z = self.directions(embeddings)
+        variances, self.center = torch.var_mean(embeddings.as_subclass(Tensor), 0, correction=0)
+        self.scale = variances.sum().sqrt().where(variances.any(), 1)
+        z = self.normalized(embeddings)
         components = torch.svd_lowrank(z, min(self.num_features, *z.shape), niter=4)[2].mT
         linear.weight.zero_()[: len(components)] = components
         variance, mean = torch.var_mean(linear(z), 0, correction=0)
