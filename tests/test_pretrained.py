@@ -136,6 +136,21 @@ def test_only_fine_tuning_moves_the_backbone_and_never_its_statistics(trainable)
         predict(model, x)
 
 
+@single_draws
+def test_the_frozen_start_of_any_sequential_runs_once():
+    (early, rows), x = counted(picture_encoder().requires_grad_(False).eval()), pictures(40)[0]
+    network = nn.Sequential(early, nn.ELU(inplace=True), nn.Flatten(), nn.Linear(256, 2), nn.BatchNorm1d(2))
+    model = DKLBN(BatchNormExtractor(network, num_features=2, num_draws=3), 4)
+    initialize_from_data(model, x, torch.randn(40))
+    collect_statistics(model, x, batch_size=8)
+    rows.clear()
+    found = predict(model, x).draw_means
+    assert rows == [40]
+    for draw in found:
+        assert_close(draw, model.eval()(x).mean, atol=1e-4, rtol=1e-4)
+        redraw(model)
+
+
 def test_a_loop_on_kept_embeddings_and_loaders():
     (backbone, rows), (x, y) = counted(Text()), sentences(90)
     model = DKLBN(BatchNormExtractor.on(backbone, num_draws=4), 8, num_outputs=3)

@@ -1,3 +1,4 @@
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -373,7 +374,22 @@ class BatchNormExtractor(RandomModule):
         }
         # Threads may share a held extractor, so the statistics are swapped in on a copy.
         network = replicate(self.network, share_tensors=True) if self._held and not is_traced(rows) else self.network
+        if len(draws) > 1 and (count := self._num_frozen_stages()):
+            rows, network = network[:count](rows), network[count:]  # type: ignore[index]
+            buffers = {name: buffers[name] for name, _ in network.named_buffers() if name in buffers}
+            # Its first layer may work in place.
+            network.register_forward_pre_hook(lambda _, args: args[0].clone() if isinstance(args[0], Tensor) else None)
         return [self._run(network, rows, {name: values[k] for name, values in buffers.items()}) for k in draws]
+
+    def _num_frozen_stages(self) -> int:
+        """How many children of a ``Sequential`` network no draw changes, up to the last that has a frozen layer."""
+        if type(self.network) is not nn.Sequential or has_forward_hooks(self.network) or self.spectral is not None:
+            return 0
+        layers = self.norm_layers()
+        frozen = {layers[name] for name in self._frozen if layers[name].running_mean is not None}
+        norms = [{layer for layer in stage.modules() if isinstance(layer, BatchNorm)} for stage in self.network]
+        leading = itertools.takewhile(frozen.issuperset, norms)
+        return max((count for count, own in enumerate(leading, 1) if own), default=0)
 
     def _statistics(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Each layer's stored means and variances, ``num_draws x channels``."""
