@@ -20,6 +20,7 @@ from gpytorch_baker.likelihoods import SoftmaxLikelihood
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 from gpytorch_baker.prediction.distances import Distances
+from gpytorch_baker.prediction.novelty import sampled_rows
 
 from .encoders import Text, counted, picture_encoder, pictures, sentences
 
@@ -66,10 +67,12 @@ def test_classes_add_the_variance_of_the_logits_direction(classifier):
         centred = logits - logits.mean(-1, keepdims=True)
         return np.log((centred / np.linalg.norm(centred, axis=-1, keepdims=True)).var(0).sum(-1))
 
-    new = torch.rand_like(x)
-    draws, distance = standardized(logs(new), logs(x)), NoveltyScore(model, x)(new).numpy()
+    new, alone = torch.rand_like(x), NoveltyScore(model, x)
+    draws, distance = standardized(logs(new), logs(x)), alone.part_scores(new)[:, 0].numpy()
     assert 0 < (draws > distance).mean() < 1
-    np.testing.assert_allclose(NoveltyScore(model, x, likelihood)(new), np.maximum(draws, distance), atol=1e-2)
+    usual = np.logaddexp(standardized(logs(x), logs(x))[sampled_rows(90)], alone.familiar[:, 0].numpy())
+    expected = standardized(np.logaddexp(draws, distance), usual)
+    np.testing.assert_allclose(NoveltyScore(model, x, likelihood)(new), expected, atol=1e-2)
 
 
 def test_the_score_keeps_rising_where_the_draws_agree_again(classifier):
@@ -142,7 +145,11 @@ def test_a_plain_module_with_a_dataset_finds_unknown_classes():
     flags = score.is_novel(TensorDataset(new)).float()
     assert flags[labels >= 3].mean() > 0.9 and abs(flags[labels < 3].mean() - 0.05) < 3 * (0.0475 / 200) ** 0.5
     torch.testing.assert_close(NoveltyScore(extractor=backbone, train_x=x, train_y=list("abc" * 100))(new), score(new))
-    assert NoveltyScore(Text(), sentences(50)[0])(sentences(7)[0]).shape == (7,)
+    with torch.inference_mode():
+        assert NoveltyScore(Text(), sentences(50)[0])(sentences(7)[0]).shape == (7,)
+    other = NoveltyScore(extractor=backbone, train_x=x[:9])
+    other.load_state_dict(score.state_dict())
+    assert torch.equal(other(new), score(new))
 
 
 def test_held_out_rows_set_the_scale(classifier):
@@ -157,5 +164,5 @@ def test_the_threshold_gives_its_rate_on_average(count):
     score, rates = NoveltyScore(nn.BatchNorm1d(1), torch.randn(9, 1)), []
     for _ in range(300):
         score.familiar = torch.randn(count, 1)
-        rates.append(norm.sf(score.threshold(0.05)))
+        rates.append(norm.sf(score.familiar.mean() + score.familiar.std() * score.threshold(0.05)))
     assert abs(np.mean(rates) - 0.05) < 3 * np.std(rates) / 300**0.5

@@ -67,7 +67,7 @@ def test_the_output_that_is_pooled():
     both, images, tokens = {"last_hidden_state": states, "pooler_output": other}, maps, torch.ones(2, 5).long()
     for output, x, pooling, expected in [
         (both, images, "auto", other),
-        (both, tokens, "auto", states.mean(1)),
+        (both, tokens, "mean", states.mean(1)),
         (both, images, "cls", states[:, 0]),
         (both | {"text_embeds": -other}, tokens, "auto", -other),
         (both, tokens, lambda output: 2 * output["pooler_output"], 2 * other),
@@ -75,6 +75,11 @@ def test_the_output_that_is_pooled():
         ([states, maps], images, "auto", maps.mean((2, 3))),
     ]:
         assert_close(Backbone(Returning(output), pooling)(x), expected)
+    network = Returning(both)
+    network.pooler = nn.Linear(3, 3)  # as BERT's and ViT's have
+    assert_close(Backbone(network)(tokens), states.mean(1))
+    with pytest.raises(ValueError, match="padding cannot be left out"):
+        Backbone(network)({"attention_mask": torch.ones(2, 9)})
 
 
 def test_a_timm_classifier_gives_what_precedes_its_last_layer():
@@ -83,6 +88,8 @@ def test_a_timm_classifier_gives_what_precedes_its_last_layer():
     found = [Backbone(network, pooling)(x) for pooling in ("auto", "mean")]
     network.reset_classifier(0)
     assert_close(found, [network(x), network.forward_features(x).mean(1)])
+    swin = timm.create_model("swin_tiny_patch4_window7_224", img_size=32, depths=(1, 1), num_heads=(1, 1), embed_dim=8)
+    assert_close(Backbone(swin, "mean")(x), Backbone(swin)(x))  # its channels come last
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import math
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel
@@ -13,7 +14,15 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    StackDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from gpytorch_baker.estimators import BaKerNetRegressor, DKLBNClassifier, DKLBNRegressor, embedding_learner
 from gpytorch_baker.estimators.embedding_learner import Regression, Views
@@ -116,9 +125,10 @@ def test_embeddings_do_as_well_as_a_probe(extractor):
 
 
 def test_a_wide_table_that_is_no_embedding_keeps_the_network():
-    x = torch.randn(600, 64).numpy() * np.r_[1e-3, np.ones(63)]
-    estimator = DKLBNClassifier(max_steps=60, random_state=0).fit(x[:400], x[:400, 0] > 0)
-    assert estimator.route_ == "variational" and estimator.score(x[400:], x[400:, 0] > 0) > 0.8
+    x = torch.randn(700, 64).numpy()
+    y = abs(x[:, 0])  # one column of many, which an isotropic kernel cannot single out
+    estimator = DKLBNRegressor(max_steps=300, random_state=0).fit(x[:500], y[:500])
+    assert estimator.route_ == "variational" and estimator.score(x[500:], y[500:]) > 0.5
 
 
 @pytest.mark.parametrize("kind", [DKLBNClassifier, DKLBNRegressor])
@@ -190,7 +200,11 @@ def test_an_image_folder_with_workers(tmp_path):
 
 @pytest.mark.parametrize("kind", [DKLBNClassifier, DKLBNRegressor])
 def test_fine_tuning(kind):
-    backbone, (x, y), (new, labels) = Text(), sentences(120), sentences(60)
+    backbone, (x, y), (new, labels) = (
+        Text().to(torch.float64 if kind is DKLBNRegressor else None),
+        sentences(120),
+        sentences(60),
+    )
     extractor = BatchNormExtractor.on(backbone, trainable=True, num_draws=4)
     with unchanged(extractor):
         estimator = kind(extractor, max_steps=30, random_state=0).fit(x, y)
@@ -220,6 +234,49 @@ def test_a_dataset_of_rows_is_a_table_and_a_stream_suits_a_frozen_backbone():
     assert DKLBNClassifier(picture_encoder()).fit(Stream(images, y)).score(Stream(images, y), y) > 0.95
     with pytest.raises(TypeError, match="a stream cannot give"):
         DKLBNClassifier().fit(Stream(images, y))
+
+
+def test_the_order_of_a_sampler_and_the_mask_of_real_sequences():
+    x, y = clusters(60, distance=1)
+    data, order = TensorDataset(torch.tensor(x)), [*torch.randperm(60).tolist(), 3]
+    estimator = DKLBNClassifier(nn.Identity()).fit(DataLoader(data, 16, sampler=order), y[order])
+    assert_array_equal(estimator.predict(DataLoader(data, batch_sampler=[[5, 3], [1, 3]])), [5, 3, 1, 3])
+    chosen = DataLoader(TensorDataset(*data.tensors, torch.tensor(y)), 8, sampler=WeightedRandomSampler(y < 3, 9))
+    assert_array_equal(estimator.fit(chosen).classes_, [0, 1, 2])
+
+    class States(nn.Module):
+        def forward(self, states, mask=None):
+            return states
+
+    states, mask = torch.stack([*data.tensors, 9 * torch.randn(60, 80)], 1), torch.tensor([[1.0, 0.0]] * 60)
+    estimator = DKLBNClassifier(States()).fit(TensorDataset(states, mask, torch.tensor(y)))
+    assert estimator.score(TensorDataset(states, mask), y) == 1
+    labelled = {"states": states, "mask": mask, "labels": y}
+    assert estimator.fit(labelled).score(labelled, y) == 1
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.1])
+def test_the_draws_do_not_spoil_a_precise_regression(noise):
+    x, new = 4 * torch.rand(50, 1) - 2, torch.linspace(-1.5, 1.5, 200).unsqueeze(-1)
+    estimator = DKLBNRegressor(nn.Identity(), random_state=0).fit(x, (2 * x[:, 0]).sin() + noise * torch.randn(50))
+    prediction = estimator.predict_distribution(new)
+    assert (prediction.mean - (2 * new[:, 0]).sin()).std() < 0.02 + noise and prediction.draw_variance.min() > 0
+    assert prediction.observed_variance.mean().sqrt() < 0.05 + 2 * noise
+
+
+def test_few_rows():
+    (x, y), (new, labels) = clusters(24, distance=1), clusters(300, distance=1)
+    one_each = DKLBNClassifier(nn.Identity(), random_state=0).fit(x[:6], y[:6])
+    assert log_loss(labels, one_each.predict_proba(new)) < math.log(6) / 2  # a guess has log 6
+    scales = np.r_[1e4, np.ones(79)]
+    assert DKLBNClassifier(max_steps=2, random_state=0).fit(x * scales, y).score(new * scales, labels) > 0.95
+
+
+def test_the_columns_of_a_frame_are_checked():
+    x, y = clusters(30)
+    frame = pd.DataFrame(x).add_prefix("e")
+    with pytest.raises(ValueError, match="same order"):
+        DKLBNClassifier(nn.Identity()).fit(frame, y).predict(frame.iloc[:, ::-1])
 
 
 def test_bad_input_leaves_the_earlier_fit():

@@ -142,7 +142,7 @@ def fit(
         scores["statistics"] = torch.stack([statistics(images) for _, statistics in fitted]).mean(0)
         if usual is not None:
             draws = (scores[ANGULAR].log() - usual.log().mean()) / usual.log().std()
-            scores["combined"] = torch.maximum(scores["statistics"], draws)
+            scores["combined"] = torch.logaddexp(scores["statistics"], draws)
         return probs, scores
 
     return scorer

@@ -35,7 +35,7 @@ def count_rows(x: Any) -> int:
     if not sizes:
         raise TypeError(
             f"The inputs must be a tensor, or a tuple or dict of tensors, but got a {type(x).__name__} that has none. "
-            "Tokenize text, and turn images into tensors."
+            "Tokenize text with return_tensors='pt', turn images into tensors, and put other datasets in a DataLoader."
         )
     if any(size != sizes[0] for size in sizes[1:]):
         raise ValueError(f"Each tensor of the inputs must have a row for each input, but their lengths are {sizes}.")
@@ -50,7 +50,7 @@ def split_batch(batch: Any, is_for_backbone: bool) -> tuple[Any, Any]:
     """The inputs and the targets (or None) in one batch of a ``DataLoader``.
 
     For most models those are its first two parts. For a backbone, the targets are a dict's ``labels`` or ``label``, or
-    the last part of a tuple, unless that has the shape of the tokens before it, as a mask has.
+    the last part of a tuple, unless that is a mask: 0 or 1 for each token of the first part.
 
     >>> tokens, mask, y = torch.ones(4, 9).long(), torch.ones(4, 9), torch.ones(4)
     >>> [len(split_batch(batch, True)[0]) for batch in [(tokens, mask, y), (tokens, mask)]]
@@ -64,7 +64,13 @@ def split_batch(batch: Any, is_for_backbone: bool) -> tuple[Any, Any]:
     first, last = batch[0], batch[-1]
     if len(batch) == 1 or not is_for_backbone:
         return first, batch[1] if len(batch) > 1 else None
-    are_tokens = isinstance(first, Tensor) and not first.is_floating_point() and first.dim() > 1
-    if are_tokens and getattr(last, "shape", None) == first.shape:
+    if _is_mask(last, first):
         return tuple(batch), None
     return first if len(batch) == 2 else tuple(batch[:-1]), last
+
+
+def _is_mask(mask: Any, sequences: Any) -> bool:
+    if not (isinstance(mask, Tensor) and isinstance(sequences, Tensor)):
+        return False
+    are_sequences = sequences.dim() == (3 if sequences.is_floating_point() else 2)
+    return are_sequences and mask.shape == sequences.shape[:2] and bool(((mask == 0) | (mask == 1)).all())

@@ -47,7 +47,8 @@ class Source(IterableDataset):
             self.data, self.rows, self.convert, self.batch_size = data.data, data.rows, data.convert, data.batch_size
             return
         if not is_dataset(data):
-            self.data, self.rows = map_tensors(lambda part: part, data), torch.arange(count_rows(data), device="cpu")
+            self.data = map_tensors(lambda part: part, data)
+            self.rows = torch.arange(count_rows(self.data), device="cpu")
             return
         self.data = loader = data if isinstance(data, DataLoader) else DataLoader(data, BATCH_SIZE)
         self.batch_size = loader.batch_size or BATCH_SIZE
@@ -81,7 +82,8 @@ class Source(IterableDataset):
         """These batches of rows. Workers get their seeds from ``generator``, by default from the global one."""
         indices = [self._indexed_rows()[batch] for batch in batches]
         if not isinstance(self.data, DataLoader):
-            return ((take_rows(self.data, index), None) for index in indices)
+            parts = (take_rows(self.data, index) for index in indices)
+            return (split_batch(x, self.is_for_backbone) if isinstance(x, dict) else (x, None) for x in parts)
         options = {name: getattr(self.data, name) for name in LOADER_OPTIONS}
         sampler = [index.tolist() for index in indices]
         return self._split(DataLoader(self.data.dataset, batch_sampler=sampler, generator=generator, **options))
@@ -125,11 +127,13 @@ class Source(IterableDataset):
 
 
 def _rows_of(loader: Any) -> list[int]:
-    """The rows of one epoch, with those that ``drop_last`` would leave out. Each counts once."""
+    """The rows of one epoch, with those that ``drop_last`` would leave out. torch's shuffling is undone."""
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(sampler, SubsetRandomSampler):
         return [int(row) for row in sampler.indices]
-    if isinstance(sampler, (RandomSampler, WeightedRandomSampler)):
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.weights.nonzero()[:, 0].tolist()
+    if isinstance(sampler, RandomSampler):
         return list(range(len(loader.dataset)))
     rows = sampler if loader.batch_size else (row for batch in loader.batch_sampler for row in batch)
-    return sorted({int(row) for row in rows})  # type: ignore[union-attr]
+    return [int(row) for row in rows]  # type: ignore[union-attr]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from narwhals.stable.v2.dependencies import is_into_dataframe
+from scipy import sparse
 
 from .._utils.source import Source
 from ..nn.backbone import Backbone
@@ -14,8 +15,14 @@ NUM_VIEWS = 4
 
 
 def backbone_inputs(X: Any) -> Any:
-    """A frame or a list of rows as an array. A tuple is the backbone's arguments, and a dict its keywords."""
-    return np.asarray(as_inputs(X)) if is_into_dataframe(X) or isinstance(X, list) else X
+    """A table or a list of rows as an array. A tuple is the backbone's arguments, and a dict its keywords."""
+    return np.asarray(as_inputs(X)) if is_table(X) or isinstance(X, list) else X
+
+
+def is_table(X: Any) -> bool:
+    """Whether ``X`` has columns that scikit-learn should check. Tokens may come in any length."""
+    is_real = isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind == "f"
+    return is_real or is_into_dataframe(X) or sparse.issparse(X)
 
 
 def targets_of(source: Source, verbose: bool) -> np.ndarray | None:

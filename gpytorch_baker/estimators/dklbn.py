@@ -21,6 +21,8 @@ class DKLBNRegressor(Regressor, DKLBNEstimator):
         form, unless you give ``kernel``, ``mean`` or ``noise``; for a table of embeddings, pass ``nn.Identity()``.
         Any other ``BatchNormExtractor`` is trained. It gets rows standardized, unless it has an ``nn.Embedding``, the
         ``input_shape`` of an image, or units of its own from ``initialize_from_data``. It gets images as they are.
+        By default a table of 64 or more numeric columns gets the closed form too, unless the network validates better.
+        With it, ``route_`` is ``"dense"``, and the options of training have no effect.
     :param kernel: Your own, on the extractor's features, of which the default has 16. Default: RBF.
     :param mean: Your own, on the features too. Default: a constant.
     :param num_inducing: The number of inducing points.

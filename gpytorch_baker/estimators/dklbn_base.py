@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from .._utils.checks import check_count, check_kl_weight
@@ -28,7 +28,7 @@ from ..prediction.novelty import sampled_rows
 from .arrays import as_numpy, batch_tensor
 from .base import Estimator
 from .calibration import FITTED_TO_VALIDATION, ValidationResult
-from .datasets import backbone_inputs, embedded, targets_of
+from .datasets import backbone_inputs, embedded, is_table, targets_of
 from .embedding_learner import EmbeddingLearner
 from .encoding import Encoding, Table
 from .extractors import NUM_FEATURES, default_extractor
@@ -90,36 +90,41 @@ class DKLBNEstimator(Estimator):
         self._backbone = None
         for name in {"n_features_in_", "feature_names_in_"} & vars(self).keys():
             delattr(self, name)
-        extractor, verbose = self._own_extractor(), bool(self.verbose)
-        if isinstance(extractor, BackboneExtractor):
-            source = Source(backbone_inputs(X), is_for_backbone=True)
-            has_closed_form = self._allows_closed_form(noise) and not extractor.backbone.trainable
-            is_augmented = source.is_augmented()
-            if has_closed_form or not (extractor.backbone.trainable or is_augmented):
-                backbone = extractor.detach_backbone().to(self.device)
-                x, given = embedded(backbone, source, is_augmented, verbose)
-                data = self._targets(x, given if y is None else as_numpy("y", y), sample_weight, noise)
-                rows, _, targets = self._rows(x, data, None)
-                learner = self._closed_form(rows, extractor) if has_closed_form else self._deep_kernel(rows, extractor)
-                self._complete(self._training(learner, rows), None, targets)
-            else:
-                self._train_on_source(source, extractor, y, sample_weight, noise)
-                backbone = self.model_.extractor.detach_backbone()
-            self._backbone, self._input_shape = backbone, tuple(self.model_.extractor.center.shape)
-        elif is_dataset(X) and not self._is_table(len(shape := batch_tensor(Source(X, False).first_inputs()).shape)):
-            source = Source(X, False, lambda x: torch.from_numpy(self._as_model_input(as_numpy("X", x))))
-            self._train_on_source(source, extractor, y, sample_weight, noise)
-            self._input_shape = tuple(shape[1:])
-        else:
+        if self.extractor is not None and not isinstance(self.extractor, nn.Module):
+            raise TypeError(f"extractor must be a torch.nn.Module, but got {type(self.extractor).__name__}.")
+        is_plain = self.extractor is not None and not isinstance(self.extractor, BatchNormExtractor)
+        if is_plain or isinstance(self.extractor, BackboneExtractor):
+            return self._train_on_backbone(X, y, sample_weight, noise)
+        shape = batch_tensor(Source(X, False).first_inputs()).shape if is_dataset(X) else None
+        if shape is None or self._is_table(len(shape)):
             return super()._read_and_train(X, y, sample_weight, noise)
-        self._columns = None
+        source = Source(X, False, lambda x: torch.from_numpy(self._as_model_input(as_numpy("X", x))))
+        self._train_on_source(source, self._own_extractor(), y, sample_weight, noise)
+        self._input_shape, self._columns = tuple(shape[1:]), None
+
+    def _train_on_backbone(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
+        """The backbone is kept apart from the fitted model, which takes its embeddings."""
+        if is_table(X):
+            validate_data(self, X, skip_check_array=True)
+        extractor: Any = self._own_extractor()
+        source = Source(backbone_inputs(X), is_for_backbone=True)
+        has_closed_form, is_augmented = self._allows_closed_form(noise), source.is_augmented()
+        if extractor.backbone.trainable or (is_augmented and not has_closed_form):
+            self._train_on_source(source, extractor.float(), y, sample_weight, noise)
+            backbone = self.model_.extractor.detach_backbone()
+        else:
+            backbone = extractor.detach_backbone().to(self.device)
+            x, given = embedded(backbone, source, is_augmented, bool(self.verbose))
+            data = self._targets(x, given if y is None else as_numpy("y", y), sample_weight, noise)
+            rows, _, targets = self._rows(x, data, None)
+            learner = self._closed_form(rows, extractor) if has_closed_form else self._deep_kernel(rows, extractor)
+            self._complete(self._training(learner, rows), None, targets)
+        self._backbone, self._input_shape, self._columns = backbone, tuple(self.model_.extractor.center.shape), None
 
     def _own_extractor(self) -> BatchNormExtractor | None:
         """A copy of the user's, ready to train."""
         if self.extractor is None:
             return None
-        if not isinstance(self.extractor, nn.Module):
-            raise TypeError(f"extractor must be a torch.nn.Module, but got {type(self.extractor).__name__}.")
         extractor = replicate(self.extractor).cpu()
         if not isinstance(extractor, BatchNormExtractor):
             return BatchNormExtractor.on(extractor, num_features=NUM_FEATURES, num_draws=self._num_stored_draws())
@@ -154,15 +159,21 @@ class DKLBNEstimator(Estimator):
         self._complete(training, inputs, targets)
 
     def _better_of(self, network: Training, inputs: Encoding, x: np.ndarray) -> tuple[Training, Encoding]:
-        """:param x: The numbers of the training rows, whose columns the closed form takes on one scale."""
-        common, features = inputs.on_one_scale(x)
+        """The closed form on columns of one scale, or on standardized ones, or the network, preferring the earlier.
+
+        :param x: The numbers of the training rows.
+        """
+        extractor = BatchNormExtractor.on(nn.Identity(), num_draws=self._num_stored_draws())
+        encoding, features = inputs.on_one_scale(x)
         rows, held = network.rows._replace(x=features), network.split()[1]
-        learner = self._closed_form(rows, BatchNormExtractor.on(nn.Identity(), num_draws=self._num_stored_draws()))
+        learner, standardized = (self._closed_form(each, replicate(extractor)) for each in (rows, network.rows))
+        if standardized.loss < learner.loss - FITTED_TO_VALIDATION:
+            learner, rows, encoding = standardized, network.rows, inputs
         if held is not None and network.best.validation is not None:
             left_out = ValidationResult(learner.losses(rows.take(held.position)), torch.zeros(()))
             if network.best.validation.beats(left_out, price=FITTED_TO_VALIDATION):
                 return network, inputs
-        return self._training(learner, rows), common
+        return self._training(learner, rows), encoding
 
     def _closed_form(self, rows: Rows, extractor: BackboneExtractor) -> EmbeddingLearner:
         return EmbeddingLearner(extractor, rows, torch.device(self.device))
@@ -219,6 +230,8 @@ class DKLBNEstimator(Estimator):
     def _inputs(self, X: Any) -> np.ndarray:
         if self._backbone is None:
             return super()._inputs(X)
+        if is_table(X):
+            validate_data(self, X, reset=False, skip_check_array=True)
         return as_numpy("X", self._backbone.embed(backbone_inputs(X), verbose=bool(self.verbose)))
 
     def _input_batches(self, X: Any) -> Iterator[np.ndarray]:

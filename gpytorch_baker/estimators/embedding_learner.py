@@ -24,11 +24,12 @@ from .rows import MIN_NOISE, Rows
 MAX_POINTS, MAX_SEARCH_POINTS, MAX_LEFT_OUT = 2048, 768, 4096
 CHUNK_ROWS = 1024
 JITTER = 1e-8
+MAX_DRAW_SHARE, NUM_CHECKED_ROWS, MAX_HALVINGS = 0.05, 256, 20
 LENGTHSCALES = [2 ** (k / 2) for k in range(-4, 3)]
 NOISES = [10 ** (k / 2) for k in range(-8, 3)]  # as shares of the variance between two orthogonal unit vectors
 # The means and deviations of Normal priors. Those of positive numbers are on their logarithms.
 LENGTHSCALE_PRIOR, NOISE_PRIOR = (0.0, 0.5), (0.0, 1.5)
-SOFTMAX_PRIORS = (2.0, 0.5), (0.0, 0.5), (1.0, 1.0)  # of a, g and b
+SOFTMAX_PRIORS = (2.5, 0.5), (0.0, 0.5), (1.0, 1.0)  # of a, g and b
 
 
 class Views(NamedTuple):
@@ -132,6 +133,11 @@ class EmbeddingLearner(Learner):
     def noise(self) -> Tensor:
         return self._fit.noise * self._fit.scale
 
+    @property
+    def loss(self) -> float:
+        """See :class:`Candidate`."""
+        return self._fit.loss
+
     def _targets(self, rows: Rows) -> Tensor:
         return (one_hot(rows.y, rows.num_classes) if rows.num_classes else rows.y).to(self.device, torch.float64)
 
@@ -145,7 +151,10 @@ class EmbeddingLearner(Learner):
         regression = Regression(self._views(rows), MAX_POINTS, lengthscale)
         views = self._views(rows := rows.sample(MAX_LEFT_OUT // rows.x.shape[1:-1].numel()))
         features, candidates = regression.features(views.z), []
-        counts = views.weight / views.weight.square().sum() * views.weight.sum() / views.z.size(1)  # Kish's, in all
+        # What each view counts for. Together they make Kish's effective number of rows.
+        counts = views.weight / views.weight.square().sum() * views.weight.sum() / views.z.size(1)
+        if rows.num_classes:  # the only row of its class says nothing of how well that class is predicted
+            counts = counts * (rows.y.bincount()[rows.y] > 1).to(counts).view(-1, 1, 1)
         for share in NOISES:
             noise = share * (1 - math.exp(-(lengthscale**-2)))
             latent = regression.left_out(features, views, noise)
@@ -175,7 +184,25 @@ class EmbeddingLearner(Learner):
         return losses.cpu() * rows.weight / rows.weight.mean()
 
     def condition(self, rows: Rows) -> None:
-        collect_statistics(self.model.extractor, rows.first_views().input_loader(self.batch_size))
+        """Collect the draws, and halve their spread, as four times the batch size would, until they are small enough.
+
+        The left-out rows have not seen them. So they may add only ``MAX_DRAW_SHARE`` to those rows' squared error.
+        """
+        extractor, sample = self.model.extractor, rows.sample(NUM_CHECKED_ROWS)
+        collect_statistics(extractor, rows.first_views().input_loader(self.batch_size))
+        (_, regression, noise, scale, _), views = self._fit, self._views(sample)
+        errors = regression.left_out(regression.features(views.z), views, noise).mean - views.y
+        limit = MAX_DRAW_SHARE * (errors * scale if rows.num_classes else errors).square().mean()
+
+        x, (project, norm) = sample.first_views().x.as_subclass(Embeddings), extractor.network
+        components, usual = project(extractor.normalized(x)), (norm.bias, norm.weight.square() - norm.eps)
+        plain, statistics = self.model.moments(x, components.unsqueeze(0)).mean, (extractor.means, extractor.variances)
+        for _ in range(MAX_HALVINGS):
+            features = (components - statistics[0].unsqueeze(1)) / (statistics[1].unsqueeze(1) + norm.eps).sqrt()
+            if (self.model.moments(x, norm.bias + norm.weight * features).mean - plain).square().mean() <= limit:
+                break
+            statistics = (statistics[0] + usual[0]) / 2, (statistics[1] + usual[1]) / 2
+        extractor.store_statistics(*statistics)
 
 
 def _penalty(value: float, prior: tuple[float, float]) -> float:

@@ -68,7 +68,7 @@ class Backbone(nn.Module):
             got = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
             raise ValueError(
                 f"The backbone must give an embedding for each of {count} inputs, but its pooled output is {got}. Pass "
-                "pooling=, a function from its output to an n x d tensor."
+                "pooling=, a function from its output to an n x d tensor; for one input, pass x[None]."
             )
         return check_tensor("The backbone's output", embeddings, in_step=self.training)
 
@@ -92,18 +92,20 @@ class Backbone(nn.Module):
             output = module.forward_features(*args, **keywords)
             if self.pooling == "auto":
                 return module.forward_head(output, pre_logits=True)
+            output = output.movedim(-1, 1) if getattr(module, "output_fmt", None) == "NHWC" else output
         else:
             output = module(*args, **keywords)
         if callable(self.pooling):
             return self.pooling(output)
-        is_text = not tensors_of(x)[0].is_floating_point()
-        return _pooled(_chosen(output, self.pooling == "auto", is_text), self.pooling, args, keywords)
+        pooler = getattr(module, "pooler", None)  # a linear layer in it is seldom trained to give embeddings
+        has_linear = isinstance(pooler, nn.Module) and any(isinstance(part, nn.Linear) for part in pooler.modules())
+        pooled = (*EMBEDDING_KEYS, *["pooler_output"] * (not has_linear)) if self.pooling == "auto" else ()
+        return _pooled(_chosen(output, pooled), self.pooling, args, keywords)
 
 
-def _chosen(output: Any, is_auto: bool, is_text: bool) -> Any:
-    """The tensor to pool. A text model's own pooler is left out, since it is seldom trained to give embeddings."""
+def _chosen(output: Any, pooled: tuple[str, ...]) -> Any:
+    """The tensor to pool. Of a dict, that is the first of the keys ``pooled`` that it has, or else its states."""
     if isinstance(output, Mapping):
-        pooled = (*EMBEDDING_KEYS, *["pooler_output"] * (not is_text)) if is_auto else ()
         for key in (*pooled, "last_hidden_state", "token_embeddings"):
             if output.get(key) is not None:
                 return output[key]
@@ -134,7 +136,12 @@ def _mask(states: Tensor, args: tuple[Any, ...], keywords: dict[str, Any]) -> Te
     """1 for each token that is no padding, ``n x T``."""
     if keywords.get("src_key_padding_mask") is not None:  # torch's own marks the padding
         return (keywords["src_key_padding_mask"] == 0).long()
-    for mask in (keywords.get("attention_mask"), keywords.get("mask"), *args[1:2]):
+    if (given := keywords.get("attention_mask")) is not None and given.shape != states.shape[:2]:
+        raise ValueError(
+            f"The attention_mask is {tuple(given.shape)}, but the backbone's states are {tuple(states.shape)}, so the "
+            "padding cannot be left out. Pass pooling=, a function from the backbone's output to an n x d tensor."
+        )
+    for mask in (given, keywords.get("mask"), *args[1:2]):
         if isinstance(mask, Tensor) and mask.shape == states.shape[:2]:
             return (mask != 0).long()
     return torch.ones_like(states[..., 0], dtype=torch.long)

@@ -137,7 +137,7 @@ class BatchNormExtractor(RandomModule):
         :param num_features: The width of the head's output. That of the backbone's is found by itself.
         :param trainable: Fine-tune the backbone; :func:`~gpytorch_baker.nn.parameter_groups` gives it a lower rate.
             If False, it is put in eval mode and its gradients are switched off. It is not copied.
-        :param pooling: ``"auto"`` takes the embedding of a timm or Hugging Face model for images, and otherwise the
+        :param pooling: ``"auto"`` takes the embedding of a timm or Hugging Face model that has one, and otherwise the
             ``"mean"``: over the tokens of ``n x T x d`` that a mask keeps, or over the pixels of ``n x d x H x W``.
             ``"cls"`` and ``"last"`` take the first and the last token. A function maps the output to ``n x d``.
 

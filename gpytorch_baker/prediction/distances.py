@@ -1,5 +1,7 @@
 """How far an embedding lies from those of the training inputs."""
 
+from typing import Any
+
 import torch
 from sklearn.covariance import ledoit_wolf_shrinkage
 from torch import Tensor, nn
@@ -37,7 +39,7 @@ class Distances(nn.Module):
         super().__init__()
         distinct, inverse = embeddings.double().unique(dim=0, return_inverse=True)
         classes = torch.zeros(len(distinct), dtype=torch.long, device=inverse.device)
-        if labels is not None and len(labels.unique()) < len(distinct):  # or no class shows how its rows vary
+        if labels is not None and len(labels.unique()) < len(distinct):  # a covariance needs two rows of a class
             classes = classes.scatter_reduce(0, inverse, labels.unique(return_inverse=True)[1].to(classes), "amax")
         _, classes, counts = classes.unique(return_inverse=True, return_counts=True)
         z = nn.functional.normalize(distinct, dim=-1)
@@ -71,12 +73,18 @@ class Distances(nn.Module):
     def forward(self, embeddings: Tensor) -> Tensor:
         """``n x 2``"""
         z = nn.functional.normalize(embeddings.double(), dim=-1)
-        squares = torch.cdist(z @ self.whitening.mT, self.centers).square()
+        squares = torch.cdist(z @ self.whitening.double().mT, self.centers.double()).square()
         return self._least(squares, torch.cdist(z, self.points.double()), embeddings.double())
 
     def _least(self, squares: Tensor, distances: Tensor, embeddings: Tensor) -> Tensor:
         score = (_log_lengths(embeddings) - self.length[0]) / self.length[1]
         return torch.stack([(squares.amin(-1) + score.square()).clamp_min(TINY).log(), distances.amin(-1)], -1)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        for name in ("points", "centers", "left_out"):  # which have as many rows as the training data gave
+            if (stored := state.get(prefix + name)) is not None:
+                setattr(self, name, getattr(self, name).new_empty(len(stored), getattr(self, name).size(-1)))
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 def _log_lengths(embeddings: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """How strange an input is to a model."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
 from gpytorch.models import GP
 from torch import Tensor, nn
 
+from .._utils.batches import count_rows
 from .._utils.checks import check_tensor, warn
 from .._utils.host import BatchNorm, replicate
 from .._utils.precision import full_precision
@@ -32,9 +32,10 @@ MIN_SPREAD, MIN_DISTANCE_SPREAD = 0.1, 1e-6
 class NoveltyScore(nn.Module):
     r"""Scores inputs by how unlike the training data they are. Build it after training, and call it on new inputs.
 
-    Each of its parts is in standard deviations above its mean on familiar inputs. On a **backbone** it is their sum,
-    standardized again: two :class:`~gpytorch_baker.prediction.distances.Distances` of the embedding, and with a softmax
-    minus the largest logit. On any other batch-normalized network it is the larger of two:
+    Each of its parts is in standard deviations above its mean on familiar inputs. So is the score itself.
+    On a **backbone** it is the sum of two :class:`~gpytorch_baker.prediction.distances.Distances` of the embedding, and
+    with a softmax of minus the largest logit. On any other batch-normalized network it is the smooth maximum
+    :math:`\log (e^a + e^b)` of two parts, since far from all data the draws agree again:
 
     - **Statistics.** The input's own statistics :math:`s`, the mean and the log spread of each channel before each
       batch-norm layer, are compared with those of the training inputs:
@@ -48,7 +49,7 @@ class NoveltyScore(nn.Module):
     :param model: A ``DKLBN`` or ``ExactDKLBN`` with its statistics, or any network. It is copied. One without
         batch norm is taken as a backbone.
     :param train_x: Training inputs, or a ``Dataset`` or ``DataLoader`` of them, which may have class labels too. A
-        fixed random sample of at most 4,096 is read.
+        fixed random sample of at most 4,096 is read; of a stream, the first 4,096.
     :param likelihood: The model's, if that is a softmax.
     :param extractor: In the place of a model, a pretrained backbone as :meth:`BatchNormExtractor.on` takes it.
     :param train_y: The class labels, with which the score on a backbone finds unknown classes better.
@@ -121,8 +122,12 @@ class NoveltyScore(nn.Module):
             raise ValueError("train_y cannot be matched to a stream's rows. Let it give (x, y).")
 
         def batches() -> Iterator[Any]:
-            epoch = source.epoch(verbose=self.verbose)
-            for inputs, given in itertools.islice(epoch, -(-MAX_ROWS // source.batch_size)):
+            count = 0
+            for inputs, given in source.epoch(verbose=self.verbose):
+                if count >= MAX_ROWS:
+                    warn(f"Only the first {count:,} rows of the stream are read. Shuffle it, or pass a shorter one.")
+                    return
+                count += count_rows(inputs)
                 if y is None and isinstance(given, Tensor) and given.dim() == 1 and not given.is_floating_point():
                     labels.append(given)
                 yield inputs
@@ -157,7 +162,7 @@ class NoveltyScore(nn.Module):
         return (torch.cat([distances, of_logits], -1) - self.usual) / self.spread
 
     def set_familiar(self, part_scores: Tensor) -> None:
-        """Standardize anew, on inputs with these :meth:`part_scores`. The spread does not fall."""
+        """Standardize anew, on inputs with these :meth:`part_scores`. A part keeps its spread if that is larger."""
         if len(part_scores) < 2:
             raise ValueError(f"held_out must have at least two rows, but has {len(part_scores)}. Pass more, or None.")
         parts = self.usual + self.spread * part_scores
@@ -199,7 +204,10 @@ class NoveltyScore(nn.Module):
         return self.threshold(false_alarm_rate) < self(x)
 
     def _combined(self, scores: Tensor) -> Tensor:
-        return scores.sum(-1) / self.familiar.sum(-1).std().clamp_min(1) if self.has_backbone else scores.amax(-1)
+        if not len(self.familiar):  # release 0.2
+            return scores.amax(-1)
+        total, usual = ((each.sum(-1) if self.has_backbone else each.logsumexp(-1)) for each in (scores, self.familiar))
+        return (total - usual.mean()) / usual.std().clamp_min(MIN_SPREAD)
 
     @torch.no_grad()
     @full_precision()
@@ -248,7 +256,7 @@ def _own_model(model: nn.Module | None, extractor: nn.Module | None) -> Any:
         raise TypeError("A novelty score reads a network's statistics. Pass the GP's extractor, with its inputs.")
     is_plain = not random_modules(given)
     if is_plain and (model is None or not any(isinstance(layer, BatchNorm) for layer in given.modules())):
-        with seeded(0):  # the head is never used, and must leave the global generator as it is
+        with seeded(0), torch.inference_mode(False):  # the head is never used, but has a random start
             return BatchNormExtractor.on(replicate(given)).eval()
     return replicate(given).eval()
 
