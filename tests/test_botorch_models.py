@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from botorch import acquisition
+from botorch.acquisition import qLowerBoundMaxValueEntropy, qMaxValueEntropy
 from botorch.acquisition.active_learning import qNegIntegratedPosteriorVariance
 from botorch.acquisition.multi_objective import qNoisyExpectedHypervolumeImprovement
 from botorch.acquisition.objective import LinearMCObjective, ScalarizedPosteriorTransform
@@ -28,6 +29,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood, SumMarginalLogLikelihood
 from torch.testing import assert_close
 
+from gpytorch_baker import botorch as baker_botorch
 from gpytorch_baker import predict, redraw
 from gpytorch_baker.botorch import DKLBNGP, BaKerGP
 from gpytorch_baker.botorch.algebra import MAX_EAGER_SIZE
@@ -354,6 +356,85 @@ def test_cross_validation():
             loo_cv(build(m)[0].eval())
 
 
+@cases("default", "known noise", "outputs", "deep")
+def test_leaving_one_out_equals_a_model_without_that_row(case):
+    model, _, Y = build(**case)
+    noisy, latent = (baker_botorch.loo_cv(model, observation_noise) for observation_noise in (True, False))
+    assert_close(noisy.observed_Y, Y[:, None, None].expand(-1, K, -1, -1))
+    for k, member in enumerate(stock_models(model)):
+        for ours, expected in ((noisy, loo_cv(member)), (latent, loo_cv(member, observation_noise=False))):
+            assert_close(ours.posterior.mean[:, k], expected.posterior.mean)
+            assert_close(ours.posterior.variance[:, k], expected.posterior.variance)
+
+
+@pytest.mark.parametrize("indices", [[1], [2, 0]])
+@pytest.mark.parametrize(
+    "options", [{"known": True, "batch": (3,)}, {"heteroskedastic": True, "amplitude": True}, {"deep": True}]
+)
+def test_a_subset_of_the_outputs(indices, options):
+    model, X, _ = build(m=3, **options)
+    for bridge in bridges(model):
+        bridge.raw_scale.data.fill_(-30)  # the subset has other draws
+    subset, new = model.eval().subset_output(indices), X + 0.5
+    for name in ("mean", "variance"):
+        expected = getattr(model.posterior(new, observation_noise=True), name)[..., indices]
+        assert_close(getattr(subset.posterior(new, observation_noise=True), name), expected)
+    fit(subset, 2)
+    assert subset.posterior(new).mean.size(-1) == len(indices) and model.num_outputs == 3
+
+
+def test_max_value_entropy_search():
+    model, X, _ = build()
+    matched, new = model.moment_matched(), points(4)
+    mixture = model.posterior(new, observation_noise=True)
+    posterior = matched.posterior(new, observation_noise=True)
+    assert_close(posterior.mean, mixture.mixture_mean)
+    assert_close(posterior.distribution.covariance_matrix, mixture.mixture_covariance_matrix.to_dense())
+
+    for bridge in bridges(model):
+        bridge.raw_scale.data.fill_(-30)  # so that BoTorch's own model is the answer
+    candidates, new = points(50), new.unsqueeze(-2)
+    for kind, pending in [(qMaxValueEntropy, None), (qMaxValueEntropy, X[:2] + 1), (qLowerBoundMaxValueEntropy, None)]:
+        values = []
+        for each in (matched, stock_models(model)[0]):
+            torch.manual_seed(0)
+            values.append(kind(each, candidates, X_pending=pending, train_inputs=X)(new))
+        assert_close(*values, atol=1e-5, rtol=1e-4)
+    for kind in (qMaxValueEntropy, qLowerBoundMaxValueEntropy):
+        options = {"num_restarts": 1, "raw_samples": 4, "options": {"maxiter": 2}, "sequential": True}
+        assert optimize_acqf(kind(matched, candidates), BOUNDS, 2, **options)[0].shape == (2, 2)
+
+
+@pytest.mark.parametrize("m", [1, 2])
+def test_noise_that_varies_is_in_the_posterior_and_in_fantasies(m):
+    model, X, _ = build(m, heteroskedastic=True, amplitude=True)
+    new, members = points(4), stock_models(model)
+    noisy, latent = model.posterior(new, observation_noise=True), model.posterior(new)
+    for k, member in enumerate(members):
+        expected = member.posterior(new, observation_noise=True)
+        assert_close((noisy.mean[k], noisy.variance[k]), (expected.mean, expected.variance))
+    noise = noisy.variance - latent.variance
+    assert noise.std(0).min() > 0 and noise.std(1).min() > 0
+    expected = (1 / latent.variance[:, 0] + 1 / noise[:, 0]) ** -1
+    assert_close(model.fantasize(new[:1], sampler()).posterior(new[:1]).variance[0, :, 0], expected)
+    given = model.condition_on_observations(new[:1], objective(new[:1], m))
+    assert_close(given.posterior(new[:1]).variance[:, 0], expected)
+    assert fit(given, 2).model.train_targets.shape == (*[m] * (m > 1), 10)
+    assert draw_matheron_paths(model, torch.Size([2]))(X).size(-1) == 9
+
+
+def test_it_learns_where_the_noise_is():
+    X = torch.rand(80, 1, dtype=torch.float64)
+    model = BaKerGP(X, (6 * X).sin() + 0.05 * 10**X * torch.randn_like(X), heteroskedastic=True)
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    ends = torch.tensor([[0.1], [0.9]], dtype=torch.float64)
+    noise = model.posterior(ends, observation_noise=True).mixture_variance - model.posterior(ends).mixture_variance
+    assert (noise.sqrt() / (0.05 * 10**ends)).log().abs().max() < 0.7
+    for each in (acquisition.qLogNoisyExpectedImprovement(model, X), acquisition.qKnowledgeGradient(model, 2)):
+        rows = torch.rand(2, 3, 1, dtype=torch.float64, requires_grad=True)
+        assert torch.autograd.grad(each(rows).sum(), rows)[0].isfinite().all()
+
+
 def test_a_model_list():
     models, X = [build()[0], build(deep=True)[0]], points(2, 4)
     both = ModelListGP(*models)
@@ -507,7 +588,9 @@ def test_errors():
         (lambda: model.condition_on_observations(X, Y[:2], noise=Y), ValueError, "a row for each input"),
         (lambda: model.condition_on_observations(points(2, 9), Y, noise=Y), ValueError, "unsqueeze"),
         (lambda: model.get_fantasy_model(X, Y), NotImplementedError, "one draw"),
-        (lambda: build(m=2)[0].subset_output([0]), NotImplementedError, "subset"),
+        (lambda: build(m=2)[0].subset_output([2]), ValueError, "some of the 2 outputs"),
+        (lambda: build(m=2)[0].moment_matched(), ValueError, "subset_output"),
+        (lambda: build(known=True, heteroskedastic=True), ValueError, "learns the noise"),
         (lambda: build(m=2, kernel=lambda _: BaKerKernel(2)), ValueError, r"batch_shape=\[2\]"),
         (lambda: build(batch=(2,), deep=True), ValueError, "share the network"),
         (lambda: BaKerGP(X, Y, input_transform=Normalize(2), num_draws=0), ValueError, "num_draws"),

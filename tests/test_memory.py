@@ -35,8 +35,9 @@ def test_a_draw_at_a_time_gives_the_same(is_deep):
         assert_close(lean.predict(rows).latent, kept.predict(rows).latent)
     few = test_x[:4].requires_grad_()
     assert_close(*(torch.autograd.grad(each(few)[1].sum() + each.covariance(few).sum(), few) for each in (lean, kept)))
-    with pytest.raises(RuntimeError, match="max_frozen_bytes"):
-        lean.update(x[:1], y[:1])
+    for each in (lean, kept):
+        each.update(test_x[:2], y[:2])
+    assert_close(lean(test_x), kept(test_x))
 
 
 def test_a_draw_at_a_time_with_missing_targets_and_a_streaming_member():

@@ -20,7 +20,7 @@ from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel
 from gpytorch_baker.mlls import StreamingMarginalLogLikelihood
 from gpytorch_baker.models import LowRankGP
 
-from .helpers import SVGP, Exact, dense_posterior, perturb, single_draws, toy, train, unchanged
+from .helpers import Exact, dense_posterior, perturb, single_draws, toy, train, unchanged
 from .test_contract import LargestTensor
 
 pytestmark = single_draws
@@ -197,7 +197,7 @@ def test_bad_input():
         with pytest.raises(error, match=message):
             evaluate(**options)
     with pytest.raises(TypeError, match="Only an exact GP"):
-        freeze(SVGP(x[:3], RBFKernel()), GaussianLikelihood()).update(x, y)
+        freeze(torch.nn.Linear(2, 1), GaussianLikelihood()).update(x, y)
     with pytest.raises(ValueError, match="shape"):
         freeze(Exact(x, y, BaKerKernel(2)), num_draws=1).update(x, y[:, None])
 

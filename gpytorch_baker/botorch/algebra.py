@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from linear_operator import LinearOperator, to_dense
 from linear_operator.operators import DenseLinearOperator
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..bridge import Bridge, bridges
 from ..draws import DrawSet, held_copy, random_modules
 from ..kernels.bridged_kernel import BridgedKernel
+from ..likelihoods import HeteroskedasticLikelihood
 from ..likelihoods.gaussian import noise_covariance
 from ..linalg.dense import Conditional, join
 
@@ -33,7 +34,7 @@ class Prior:
     def __init__(self, model: Any, batch_shape: torch.Size) -> None:
         self.model = held_copy(model)
         self.batch_shape = batch_shape
-        draws, batched = DrawSet(self.model, batch_shape[0]), kernel_bridges(self.model.covar_module)
+        draws, batched = DrawSet(self.model, batch_shape[0]), batched_bridges(self.model)
         self.in_turn = {
             name
             for name in ("mean_module", "covar_module")
@@ -79,12 +80,15 @@ class Prior:
         """The noise variance at the rows of ``x``: ``known`` and what is learned on top, or else the likelihood's."""
         if known is not None:
             return known + getattr(self.model.likelihood, "second_noise", 0.0)
+        if isinstance(self.model.likelihood, HeteroskedasticLikelihood):
+            return self.model.likelihood.noise_at(expand(x, self.batch_shape))
         return noise_covariance(self.model.likelihood, x.new_zeros(x.shape[:-1]), [x]).diagonal(dim1=-1, dim2=-2)
 
 
-def kernel_bridges(kernel: nn.Module) -> list[Bridge]:
-    """The bridges of the BaKer kernels in ``kernel``. Their draws broadcast as a batch dimension of the inputs does."""
-    return bridges(*(part for part in kernel.modules() if isinstance(part, BridgedKernel)))
+def batched_bridges(model: Any) -> list[Bridge]:
+    """Those of a model's BaKer kernels and noise field. Their draws broadcast as a batch of the inputs does."""
+    parts = [*model.covar_module.modules(), model.likelihood]
+    return bridges(*(part for part in parts if isinstance(part, (BridgedKernel, HeteroskedasticLikelihood))))
 
 
 class Mixture:
@@ -114,6 +118,13 @@ class Mixture:
         covariance = DeferredCovariance(z, whitened, prior=self.prior, move=(source, destination))
         mean = mean.movedim(source - 1, destination - 1)
         return mean, covariance if z.size(-2) > MAX_EAGER_SIZE else covariance.dense()
+
+    def left_out(self) -> tuple[Tensor, Tensor]:
+        """The mean error and the variance of each training target, given the others: ``... x n``."""
+        inverse = torch.cholesky_inverse(self.dense.factor)
+        variance = 1 / inverse.diagonal(dim1=-1, dim2=-2)
+        error = (inverse @ self.residual.double().unsqueeze(-1)).squeeze(-1) * variance
+        return error.to(self.residual), variance.to(self.residual)
 
     def _solve(self, rows: Tensor) -> Tensor:
         return self.dense.whiten(rows.mT).mT

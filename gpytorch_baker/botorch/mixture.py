@@ -24,6 +24,8 @@ from .._utils.parameters import state_fingerprint
 from ..linalg.dense import join
 from .algebra import Mixture, Prior, expand, join_values
 from .fit import fit_over_draws
+from .moment_matched import MomentMatched
+from .outputs import keep_outputs
 
 
 class _Cache:
@@ -132,10 +134,14 @@ class MixtureGP(SingleTaskGP):
             posterior: Any = self.posterior(X, observation_noise=noise)
             # A ModelList gives no rows to the members that a decoupled step leaves out.
             Y = sampler(posterior) if X.size(-2) else posterior.mean.expand(sampler.sample_shape + posterior.mean.shape)
-            known = self._known_noise(observation_noise)
-            model = self._given(self._draws_first(self._with_draws(X)), self._draws_first(Y), known)
+            model = self.given_samples(X, Y, observation_noise)
         model._is_ensemble = False
         return model
+
+    def given_samples(self, X: Tensor, Y: Tensor, observation_noise: Tensor | None) -> "MixtureGP":
+        """Condition on samples ``Y`` that are shaped as the posterior at ``X``, or have 1 for its draws."""
+        known = self._known_noise(observation_noise)
+        return self._given(self._draws_first(self._with_draws(X)), self._draws_first(Y), known)
 
     def get_fantasy_model(self, inputs: Any, targets: Tensor, **kwargs: Any) -> "MixtureGP":
         raise NotImplementedError(
@@ -162,7 +168,25 @@ class MixtureGP(SingleTaskGP):
         return self._cache.conditional
 
     def subset_output(self, idcs: list[int]) -> "MixtureGP":
-        raise NotImplementedError("A subset would have other draws. Pass output_indices to posterior instead.")
+        """A copy with these outputs and their fitted parameters. It has draws of its own."""
+        if not idcs or not all(0 <= index < self.num_outputs for index in idcs):
+            raise ValueError(f"idcs must be some of the {self.num_outputs} outputs, but got {idcs}.")
+        model = replicate(self)
+        if self.num_outputs > 1:
+            keep_outputs(model, idcs)
+        return model
+
+    def moment_matched(self) -> MomentMatched:
+        """A model of one Gaussian with the mixture's mean and covariance, for what takes no ensemble.
+
+        >>> from botorch.acquisition import qMaxValueEntropy
+        >>> from gpytorch_baker.botorch import BaKerGP
+        >>> X = torch.rand(10, 2, dtype=torch.float64)
+        >>> acquisition = qMaxValueEntropy(BaKerGP(X, X.sum(-1, keepdim=True)).moment_matched(), torch.rand_like(X))
+        >>> acquisition(X[:3, None]).shape
+        torch.Size([3])
+        """
+        return MomentMatched(self)
 
     def set_train_data(self, inputs: Any = None, targets: Tensor | None = None, strict: bool = True) -> None:
         super().set_train_data(inputs, targets, strict)
@@ -198,7 +222,8 @@ class MixtureGP(SingleTaskGP):
             known = known.expand(*known.shape[:-1], y.size(-1))
         noise = join_values(old.noise, old.prior.noise(x, known))
         inputs, targets = join([self.train_inputs[0], x]), join_values(self.train_targets, y)
-        targets = targets.expand(torch.broadcast_shapes(targets.shape, inputs.shape[:-1], noise.shape))
+        shape = noise.shape if known is not None else ()  # a learned noise may differ between the draws, and no data do
+        targets = targets.expand(torch.broadcast_shapes(targets.shape, inputs.shape[:-1], shape))
 
         model = replicate(self)
         model.set_train_data(inputs, targets, strict=False)

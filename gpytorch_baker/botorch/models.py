@@ -17,16 +17,18 @@ from torch import Tensor, nn
 from .._utils.checks import check_count
 from ..draws import count_draws, random_modules, stored_draws
 from ..initialization import initialize_from_data
-from ..kernels import WarpedBaKerKernel
+from ..kernels import ModulatedBaKerKernel, WarpedBaKerKernel
 from ..kernels.bridged_kernel import BridgedKernel
+from ..likelihoods import HeteroskedasticLikelihood
 from ..models.dklbn import check_extractor
 from ..nn import BatchNormExtractor, collect_statistics
-from .algebra import kernel_bridges
+from .algebra import batched_bridges
 from .mixture import MixtureGP
 
 NUM_DRAWS = 16
 MAX_BATCH_SIZE = 64
 WIDTH = 32
+NUM_PAIRS = 8
 
 
 class BaKerGP(MixtureGP):
@@ -42,6 +44,10 @@ class BaKerGP(MixtureGP):
         ``batch_shape`` of the data, followed by the number of outputs if there are several. Unless
         :func:`~gpytorch_baker.initialize_from_data` has seen it, it is started from the transformed data.
     :param num_draws: :math:`K`, unless a random module in the model stores fewer draws.
+    :param heteroskedastic: Learn a noise that differs from place to place, with a
+        :class:`~gpytorch_baker.likelihoods.HeteroskedasticLikelihood`.
+    :param amplitude: Wrap the kernel in a :class:`~gpytorch_baker.kernels.ModulatedBaKerKernel`, so that its variance
+        differs from place to place.
 
     >>> X = torch.rand(10, 2, dtype=torch.float64)
     >>> posterior = BaKerGP(X, X.sum(-1, keepdim=True)).posterior(X[:3])
@@ -61,7 +67,11 @@ class BaKerGP(MixtureGP):
         input_transform: InputTransform | None = None,
         *,
         num_draws: int = NUM_DRAWS,
+        heteroskedastic: bool = False,
+        amplitude: bool = False,
     ) -> None:
+        if heteroskedastic and not (likelihood is None and train_Yvar is None):
+            raise ValueError("heteroskedastic=True learns the noise. Leave it out, or else likelihood and train_Yvar.")
         super().__init__(
             train_X, train_Y, train_Yvar, likelihood, covar_module, mean_module, outcome_transform, input_transform
         )
@@ -70,9 +80,13 @@ class BaKerGP(MixtureGP):
             x = self.transform_inputs(self.train_inputs[0])
         if covar_module is None:
             self.covar_module = _warped_matern(x, self._aug_batch_shape)
+        if heteroskedastic:
+            self.likelihood = _noise_field(x, self._aug_batch_shape, self.likelihood)
         _check_draws(self, self._aug_batch_shape)
         if covar_module is not None:
             _start(covar_module, x, self.train_targets)
+        if amplitude:
+            self.covar_module = _modulated(self.covar_module, x, self._aug_batch_shape)
 
 
 class DKLBNGP(MixtureGP):
@@ -164,12 +178,38 @@ def _warped_matern(x: Tensor, batch_shape: torch.Size) -> Kernel:
     return kernel
 
 
-def _raw_displacement(kernel: WarpedBaKerKernel) -> Tensor:
+def _modulated(base: Kernel, x: Tensor, batch_shape: torch.Size) -> Kernel:
+    kernel = ModulatedBaKerKernel(base, x.size(-1), batch_shape=batch_shape, num_pairs=NUM_PAIRS, random_weights=False)
+    return _started(kernel, x)
+
+
+def _noise_field(x: Tensor, batch_shape: torch.Size, default: Any) -> Likelihood:
+    """The level of the noise has the prior, the bound and the start of BoTorch's ``default``."""
+    level = default.noise_covar
+    options = {"noise_prior": level.noise_prior, "noise_constraint": level.raw_noise_constraint}
+    return _started(
+        HeteroskedasticLikelihood(
+            x.size(-1), batch_shape=batch_shape, num_pairs=NUM_PAIRS, random_weights=False, **options
+        ),
+        x,
+    )
+
+
+def _started(module: Any, x: Tensor) -> Any:
+    """With a Normal prior that holds its field near zero, and on the scale of ``x``."""
+    module.field.register_prior("weights_prior", NormalPrior(0.0, 1.0), _raw_displacement, _set_raw_displacement)
+    module.to(x)
+    if x.size(-2):
+        module.initialize_from_inputs(x, None)
+    return module
+
+
+def _raw_displacement(kernel: Any) -> Tensor:
     """The closure that GPyTorch would make of the name cannot be pickled."""
     return kernel.raw_displacement
 
 
-def _set_raw_displacement(kernel: WarpedBaKerKernel, value: Tensor) -> None:
+def _set_raw_displacement(kernel: Any, value: Tensor) -> None:
     kernel.initialize(raw_displacement=value)
 
 
@@ -182,12 +222,12 @@ def _start(kernel: Kernel, x: Tensor, y: Tensor) -> None:
 def _check_draws(model: Any, batch_shape: torch.Size) -> None:
     """Require that every random module is one that the mixture runs."""
     parts = nn.ModuleList([model.mean_module, model.covar_module, getattr(model, "extractor", None)])  # type: ignore[list-item]
-    if set(random_modules(model)) - set(random_modules(parts)):
+    if set(random_modules(model)) - set(random_modules(parts)) - set(batched_bridges(model)):
         raise ValueError(
-            f"{type(model).__name__} averages over the draws in its mean, kernel and extractor, but the model has "
-            "other random modules. Move them there."
+            f"{type(model).__name__} averages over the draws in its mean, kernel, noise field and extractor, but the "
+            "model has other random modules. Move them there."
         )
-    for bridge in kernel_bridges(model.covar_module):
+    for bridge in batched_bridges(model):
         if bridge.batch_shape != batch_shape:
             raise ValueError(
                 f"Each output and each data set needs frequencies of its own, but the kernel has batch_shape "

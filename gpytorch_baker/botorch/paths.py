@@ -4,31 +4,32 @@ from typing import Any
 
 import torch
 from botorch.exceptions import UnsupportedError
-from botorch.sampling.pathwise import SamplePath, draw_kernel_feature_paths, gaussian_update, gen_kernel_features
+from botorch.sampling.pathwise import SamplePath, draw_kernel_feature_paths, gaussian_update
 from botorch.sampling.pathwise.features import FeatureMap
 from botorch.sampling.pathwise.features.generators import GenKernelFeatures
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from .._utils.seeds import new_seed
 from ..bridge import bridges
-from ..kernels import ExpectedBaKerKernel, WarpedBaKerKernel
 from ..kernels.bridged_kernel import BridgedKernel
-from ..kernels.feature_kernel import FeatureKernel, fourier_features
+from ..kernels.random_features import RandomFeatures
 from .algebra import expand
 from .mixture import MixtureGP
 
-NUM_FEATURES = 1024  # as in BoTorch
-
 
 class Features(FeatureMap):
-    """Features whose inner product is, or approximates, one of this package's kernels under its current draw."""
+    """The :class:`RandomFeatures` of a kernel under its current draw, as BoTorch takes them."""
 
-    def __init__(self, kernel: BridgedKernel, num_outputs: int) -> None:
+    def __init__(self, kernel: Kernel, num_inputs: int) -> None:
         super().__init__()
-        self.kernel, self.num_outputs, self.batch_shape = kernel, num_outputs, kernel.batch_shape
+        self.kernel, self.batch_shape, self.features = kernel, kernel.batch_shape, RandomFeatures(kernel, new_seed())
         self.input_transform, self.output_transform = nn.Identity(), nn.Identity()  # a ScaleKernel chains its own on
-        for bridge in bridges(kernel):
-            bridge.refresh()
+        with torch.no_grad():
+            width = num_inputs if kernel.active_dims is None else int(kernel.active_dims.max()) + 1
+            example = torch.zeros(1, width, dtype=kernel.dtype, device=kernel.device)
+            self.num_outputs = self.features.called(example).size(-1)
         self.draws = [bridge.noise for bridge in bridges(kernel)]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,55 +39,12 @@ class Features(FeatureMap):
                 "The kernel has been redrawn since these paths were sampled, so they no longer fit the data. Sample "
                 "them from a copy: draw_matheron_paths(copy.deepcopy(model).eval(), ...)."
             )
-        return self.features(x)
-
-    def features(self, x: Tensor) -> Tensor:
-        return self.kernel.features(x)
+        return self.features.called(x)
 
 
-class WarpedFeatures(Features):
-    def __init__(self, kernel: WarpedBaKerKernel, num_outputs: int) -> None:
-        base = gen_kernel_features(kernel.base_kernel, kernel.num_dims, num_outputs)
-        super().__init__(kernel, base.num_outputs)
-        self.base = base
-
-    def features(self, x: Tensor) -> Tensor:
-        return self.base(self.kernel.warp(x))
-
-
-class ExpectedFeatures(Features):
-    """The expected kernel is a mean over draws, so it gets the features of many."""
-
-    frequencies: Tensor
-
-    def __init__(self, kernel: ExpectedBaKerKernel, num_outputs: int) -> None:
-        self.count = max(num_outputs // (2 * kernel.num_pairs), 1)
-        super().__init__(kernel, 2 * kernel.num_pairs * self.count)
-        pairs = torch.stack(kernel.sample_frequencies(self.count), -3)
-        self.register_buffer("frequencies", pairs.movedim(0, -2).flatten(-3, -2))
-
-    def features(self, x: Tensor) -> Tensor:
-        kernel = self.kernel
-        weights = (kernel.amplitudes.repeat_interleave(self.count, -1) / self.count).sqrt().unsqueeze(-2)
-        x = x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
-        return fourier_features(x - kernel.center, self.frequencies, weights)
-
-
-@GenKernelFeatures.register(FeatureKernel)
-def _exact_features(kernel: FeatureKernel, *, num_inputs: int, num_outputs: int) -> Features:
-    num_columns = kernel.num_dims if kernel.active_dims is None else int(kernel.active_dims.max()) + 1
-    with torch.no_grad():
-        return Features(kernel, kernel.features(kernel.center.new_zeros(1, num_columns)).size(-1))
-
-
-@GenKernelFeatures.register(WarpedBaKerKernel)
-def _warped_features(kernel: WarpedBaKerKernel, *, num_inputs: int, num_outputs: int) -> Features:
-    return WarpedFeatures(kernel, num_outputs)
-
-
-@GenKernelFeatures.register(ExpectedBaKerKernel)
-def _expected_features(kernel: ExpectedBaKerKernel, *, num_inputs: int, num_outputs: int) -> Features:
-    return ExpectedFeatures(kernel, num_outputs)
+@GenKernelFeatures.register(BridgedKernel)
+def _features(kernel: BridgedKernel, *, num_inputs: int, num_outputs: int) -> Features:
+    return Features(kernel, num_inputs)
 
 
 class MixturePaths(SamplePath):
@@ -103,9 +61,10 @@ class MixturePaths(SamplePath):
         self.model, self.points = conditional.prior.model, conditional.points
         if "covar_module" in conditional.prior.in_turn:
             raise UnsupportedError("Paths know the draws of BaKer kernels only. Sample the model's posterior instead.")
-        self.features = gen_kernel_features(self.model.covar_module, self.points.size(-1), NUM_FEATURES)
+        self.features = RandomFeatures(self.model.covar_module, new_seed())
         residual = conditional.residual.expand(*sample_shape, *conditional.residual.shape)
-        self.weights = torch.randn_like(residual.new_empty(*residual.shape[:-1], self.features.num_outputs))
+        count = self.features.called(self.points[..., :1, :]).size(-1)
+        self.weights = torch.randn_like(residual.new_empty(*residual.shape[:-1], count))
         error = residual - self._prior(self.points) - conditional.noise.sqrt() * torch.randn_like(residual)
         self.white = conditional.whiten(error.unsqueeze(-2))
         self.ensemble_as_batch = False
@@ -114,7 +73,7 @@ class MixturePaths(SamplePath):
         self.ensemble_as_batch = ensemble_as_batch
 
     def _prior(self, z: Tensor) -> Tensor:
-        return torch.einsum("...nf,...f->...n", self.features(z), self.weights)
+        return torch.einsum("...nf,...f->...n", self.features.called(z), self.weights)
 
     def forward(self, x: Tensor) -> Tensor:
         model, conditional = self.model, self.conditional

@@ -1,7 +1,7 @@
 """The scikit-learn side of the estimators: checking input, and giving results in the user's terms."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -76,7 +76,7 @@ class Estimator(BaseEstimator):
             seed = _seed_of(self.random_state)
             torch.empty((), device=self.device)  # a generator is only seeded once its device is in use
             with (
-                _cpu_by_default(),
+                cpu_by_default(),
                 seeded(seed),
                 torch.inference_mode(False),
                 torch.enable_grad(),
@@ -111,17 +111,22 @@ class Estimator(BaseEstimator):
         self._complete(self._training(self._learner(rows), rows), inputs, targets)
 
     def _rows(self, x: np.ndarray, data: Targets, table: Table | None) -> tuple[Rows, Encoding | None, Units | None]:
-        repeats = check_option("repeated_rows", self.repeated_rows, ("auto", "observations", "copies"))
-        rows, inputs, targets = training_rows(x, data, table, repeats)
+        rows, inputs, targets = training_rows(x, data, table, self._repeats())
         return rows.to(torch.device("cpu"), self._dtype), inputs, targets
+
+    def _repeats(self) -> str:
+        return check_option("repeated_rows", self.repeated_rows, ("auto", "observations", "copies"))
 
     def _training(self, learner: Learner, rows: Rows) -> Training:
         learner = self._configured(learner)
         is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
-        kl_weights = learner.kl_weights(rows.size) if is_auto else [check_kl_weight(self.kl_weight)]
+        kl_weights = self._kl_weights(learner, rows) if is_auto else [check_kl_weight(self.kl_weight)]
         training = Training(learner, rows, kl_weights, bool(self.verbose))
         training.run(can_end_early=not _is_one_of_many_fits())  # or a fit that was cut short would be scored as whole
         return training
+
+    def _kl_weights(self, learner: Learner, rows: Rows) -> Sequence[float]:
+        return learner.kl_weights(rows.size)
 
     def _complete(self, training: Training, inputs: Encoding | None, targets: Units | None) -> None:
         try:
@@ -204,7 +209,7 @@ class Estimator(BaseEstimator):
         return self._model_rows(self.numeric_inputs(X))
 
     def _model_rows(self, x: Tensor) -> Tensor:
-        with _cpu_by_default():
+        with cpu_by_default():
             rows, like = self._predictor.features(x), next(self.model_.parameters())
         return rows.to(like.device, like.dtype if rows.is_floating_point() else None)
 
@@ -213,7 +218,7 @@ class Estimator(BaseEstimator):
         check_is_fitted(self)
         example = np.zeros((1, *self._input_shape))
         example = self._as_model_input(example) if self._predictor.inputs is None else example
-        with _cpu_by_default():
+        with cpu_by_default():
             classes = torch.eye(len(self.classes_), dtype=torch.float64)[self._seen] if is_classifier(self) else None
             return FrozenEstimator(self._predictor, example.shape[1:], classes)
 
@@ -231,7 +236,7 @@ class Estimator(BaseEstimator):
             raise AttributeError(
                 "feature_importances_ needs a fit to a table by this release. Use permutation_importance."
             )
-        with _cpu_by_default():
+        with cpu_by_default():
             return importances(self._predictor, len(self._columns))
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
@@ -263,7 +268,11 @@ class Regressor(RegressorMixin, Estimator):
         return self._fit(X, y, sample_weight, noise)
 
     def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
-        y = _checked_targets(y, len(x), self, multi_output=True)
+        self.n_outputs_ = (targets := self._read_targets(x, y, sample_weight, noise, min_rows=2)).y.shape[1]
+        return targets
+
+    def _read_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any, min_rows: int) -> Targets:
+        y = _checked_targets(y, len(x), self, min_rows, multi_output=True)
         if y.dtype.kind in "Mm":
             raise ValueError("y holds dates or durations. Convert it to numbers, in the unit that you want to predict.")
         try:
@@ -271,14 +280,14 @@ class Regressor(RegressorMixin, Estimator):
         except ValueError as error:
             raise ValueError(f"y must hold numbers ({error}). Parse it, or use a classifier for labels.") from error
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
-        self.n_outputs_, weight = y.shape[1], as_weights(sample_weight, len(x))
+        weight = as_weights(sample_weight, len(x))
         y, likelihood = read_targets(self.likelihood, y, noise is not None)
-        return Targets(y, weight, self._known(noise, len(x)), likelihood=likelihood)
+        return Targets(y, weight, self._known(noise, y.shape), likelihood=likelihood)
 
-    def _known(self, noise: Any, num_rows: int) -> np.ndarray | None:
+    def _known(self, noise: Any, shape: tuple[int, ...]) -> np.ndarray | None:
         if noise is None:
             return None
-        noise, shape = np.asarray(as_numpy("noise", noise), dtype=np.float64), (num_rows, self.n_outputs_)
+        noise = np.asarray(as_numpy("noise", noise), dtype=np.float64)
         if noise.shape not in ((), shape[:1], shape):
             raise ValueError(f"noise must be a number, or have shape {shape[:1]} or {shape}, but has {noise.shape}.")
         if not (np.isfinite(noise) & (noise >= 0)).all():
@@ -297,7 +306,7 @@ class Regressor(RegressorMixin, Estimator):
     def _test_noise(self, noise: Any, num_rows: int) -> Tensor | None:
         if noise is not None and (self._predictor.likelihood is not None or self._predictor.takes_log):
             raise ValueError('noise= is for likelihood="gaussian". Leave it out.')
-        return None if noise is None else torch.tensor(self._known(noise, num_rows))
+        return None if noise is None else torch.tensor(self._known(noise, (num_rows, self.n_outputs_)))
 
     def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`, in the units of ``y``.
@@ -308,13 +317,13 @@ class Regressor(RegressorMixin, Estimator):
             the mean of the known one.
         """
         batches = self._input_batches(X)
-        with _cpu_by_default():
+        with cpu_by_default():
             return self._predictor.predict(batches, lambda count: self._test_noise(noise, count))
 
     @torch.no_grad()
     def predict(self, X: Any, return_std: bool = False, noise: Any = None) -> Any:
         """The mean of a new observation (``n``, or ``n x T``), and if asked its standard deviation."""
-        with _cpu_by_default():
+        with cpu_by_default():
             prediction = self.predict_distribution(X, noise)
             mean = prediction.observed_mean.numpy()
             return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean
@@ -329,7 +338,7 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError(
                 f"quantiles must be probabilities between 0 and 1, such as [0.05, 0.95], but got {quantiles}."
             )
-        with _cpu_by_default():
+        with cpu_by_default():
             prediction = self.predict_distribution(X, noise)
             found = prediction.quantile(levels.ravel().tolist(), observed)
             if not observed:
@@ -348,7 +357,10 @@ class Regressor(RegressorMixin, Estimator):
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Any = 0, *, observed: bool = True, noise: Any = None
     ) -> np.ndarray:
-        """Samples of new observations, ``n x n_samples`` or ``n x T x n_samples``, joint within blocks of 2,048 rows.
+        """Samples of new observations, ``n x n_samples`` or ``n x T x n_samples``.
+
+        They lie on sample paths. On the neighbour route, and for a kernel without paths, they are joint within blocks
+        of 2,048 rows.
 
         :param observed: If False, leave the noise out, which gives smooth functions.
         """
@@ -357,7 +369,7 @@ class Regressor(RegressorMixin, Estimator):
             check_count("n_samples", n_samples),
             generator_for(_seed_of(random_state)),
         )
-        with _cpu_by_default():
+        with cpu_by_default():
             samples = self._predictor.sample(x, count, observed, self._test_noise(noise, len(x)), generator)
         return samples.squeeze(-1).movedim(0, -1).numpy()
 
@@ -401,12 +413,12 @@ class Classifier(ClassifierMixin, Estimator):
     def predict_distribution(self, X: Any) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`. It numbers the classes that had any weight in training."""
         batches = self._input_batches(X)
-        with _cpu_by_default():
+        with cpu_by_default():
             return self._predictor.predict(batches)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of ``classes_``, ``n x C``."""
-        with _cpu_by_default():
+        with cpu_by_default():
             seen = self.predict_distribution(X).probs.numpy()
         probs = np.zeros((len(seen), len(self.classes_)))
         probs[:, self._seen] = seen
@@ -423,11 +435,11 @@ def _as_array(X: Any, estimator: Estimator) -> np.ndarray:
     return check_array(check_unmasked("X", X), dtype="numeric", allow_nd=True, estimator=estimator, input_name="X")
 
 
-def _checked_targets(y: Any, num_rows: int, estimator: Estimator, **options: Any) -> np.ndarray:
-    return check_X_y(np.empty((num_rows, 1), bool), y, ensure_min_samples=2, estimator=estimator, **options)[1]
+def _checked_targets(y: Any, num_rows: int, estimator: Estimator, min_rows: int = 2, **options: Any) -> np.ndarray:
+    return check_X_y(np.empty((num_rows, 1), bool), y, ensure_min_samples=min_rows, estimator=estimator, **options)[1]
 
 
-def _cpu_by_default() -> AbstractContextManager[Any]:
+def cpu_by_default() -> AbstractContextManager[Any]:
     """The rows and the calibration stay on the CPU, whatever ``torch.set_default_device`` says."""
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 

@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel, MaternKernel
-from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, Likelihood
+from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
 from gpytorch.means import Mean
+from sklearn.utils import check_consistent_length, column_or_1d
+from torch import nn
 
 from .._utils.checks import check_count, check_option
+from .._utils.host import replicate
 from .._utils.memory import MATRIX_BYTES, require_memory
 from ..initialization import initialize_from_data
 from ..kernels import BaKerKernel
@@ -16,13 +20,16 @@ from ..likelihoods.multinomial_probit import MultinomialProbitLikelihood
 from ..linalg.kernel_matrices import features_of
 from ..nn import BaKerField
 from ..posteriors.exact import require_dense_memory
-from .base import Classifier, Estimator, Regressor
+from .arrays import as_numpy, as_weights
+from .base import Classifier, Regressor
 from .fields import FieldModel, default_field, field_model
 from .gp_learners import DenseRegression, Neighbors, OnNeighbors, Streaming, Variational
+from .incremental import Incremental
 from .kernels import default_kernel, own_copy, own_kernel, scaled, start_default
 from .learner import Learner
 from .likelihoods import batch_of
-from .rows import Rows
+from .propagation import Sites
+from .rows import MIN_NOISE, Rows, Targets
 from .series import TimeTerms
 from .site_learners import DenseSites, NeighborSites, first_sites
 
@@ -30,7 +37,7 @@ MAX_DENSE_ROWS, MAX_QUANTILE_ROWS = 3000, 4096
 MAX_DENSE_ENTRIES = 25_000_000  # over all outputs: each draw keeps a Cholesky factor of this size
 
 
-class _GP(Estimator):
+class _GP(Incremental):
     kernel: Kernel | None
     mean: Mean | None
     route: str
@@ -47,6 +54,8 @@ class _GP(Estimator):
         self._check_memory(rows, route, num_inducing)
         likelihood = (rows.likelihood and rows.likelihood.double()) or _class_likelihood(rows.num_classes)
         sites, values = (None, rows.clipped_y) if likelihood is None else first_sites(rows, likelihood)
+        if self._continues():
+            return self._continued(rows, route, likelihood, sites)
         base = parts = self._default_model(rows, route) if own is None else FieldModel(own, None)
         time = None
         if own is None and rows.time is not None and not rows.num_classes and route != "streaming":
@@ -55,18 +64,7 @@ class _GP(Estimator):
         if self.mean is not None:
             parts = parts._replace(mean=own_copy("mean", self.mean, Mean))
 
-        learner: Learner
-        if route == "variational":
-            learner = Variational(rows, parts.kernel, parts.mean, num_inducing)
-        elif route == "streaming":
-            learner = Streaming(rows, parts.kernel, parts.mean)
-        elif likelihood is not None and sites is not None:
-            learner = (DenseSites if route == "dense" else NeighborSites)(rows, *parts[:2], likelihood, sites)
-        elif route == "neighbors" or (own is None and rows.size > DenseRegression.batch_size):
-            learner = Neighbors(rows, parts, is_dense=route == "dense")
-        else:
-            learner = DenseRegression(rows, *parts)
-
+        learner = self._learner_of(rows, route, parts, likelihood, sites)
         y = None if rows.num_classes else learner.model_targets(values)
         stand_in = GaussianLikelihood() if rows.likelihood else learner.likelihood  # the values are latent ones
         initialize_from_data(learner.double().model, rows.x, y, likelihood=stand_in)
@@ -76,6 +74,38 @@ class _GP(Estimator):
             time.start(base.kernel)
         if own is None and isinstance(learner, OnNeighbors):
             learner.start_lengthscale(rows, next(k for k in base.kernel.modules() if isinstance(k, MaternKernel)))
+        return learner
+
+    def _learner_of(self, rows: Rows, route: str, parts: FieldModel, likelihood: Any, sites: Sites | None) -> Learner:
+        if route == "variational":
+            return Variational(rows, parts.kernel, parts.mean, self.num_inducing)
+        if route == "streaming":
+            return Streaming(rows, parts.kernel, parts.mean)
+        if sites is not None:
+            return (DenseSites if route == "dense" else NeighborSites)(rows, *parts[:2], likelihood, sites)
+        if route == "neighbors" or (self.kernel is None and rows.size > DenseRegression.batch_size):
+            return Neighbors(rows, parts, is_dense=route == "dense")
+        return DenseRegression(rows, *parts)
+
+    def _continued(self, rows: Rows, route: str, likelihood: Any, sites: Sites | None) -> Learner:
+        """A learner with copies of the fitted parts."""
+        predictor = self._predictor
+        if (route == "variational") != (self.route_ == "variational") or (
+            route == "streaming" and predictor.noise_model
+        ):
+            raise ValueError(f'A fit on route="{self.route_}" cannot continue on "{route}". Set warm_start=False.')
+        fitted: Any = nn.ModuleList([self.model_, predictor.noise_model, predictor.likelihood])  # type: ignore[list-item]
+        model, noise_model, own = replicate(fitted).cpu().train()
+        parts = FieldModel(model.covar_module, model.mean_module, noise_model and noise_model.field)
+        learner = self._learner_of(rows._replace(likelihood=rows.likelihood and own), route, parts, own, sites).double()
+        if route == "variational":
+            learner.model, model.likelihood = model, getattr(learner.model, "likelihood", None)
+        if learner.noise_model is not None:
+            learner.likelihood.noise = noise_model.noise
+        elif likelihood is None and rows.noise is None and predictor.noise is not None:
+            name = "task_noises" if isinstance(learner.likelihood, MultitaskGaussianLikelihood) else "noise"
+            noise = predictor.noise.clamp_min(2 * MIN_NOISE)
+            setattr(learner.likelihood, name, noise.view_as(getattr(learner.likelihood, name)))
         return learner
 
     def _check_memory(self, rows: Rows, route: str, num_inducing: int) -> None:
@@ -144,6 +174,8 @@ class BaKerGPRegressor(Regressor, _GP):
     :param likelihood: ``"gaussian"``, ``"student_t"``, ``"lognormal"``, ``"poisson"``, ``"negative_binomial"``, or a
         GPyTorch likelihood of one latent value, of which a copy is trained.
     :param num_inducing: The number of inducing points on the variational route.
+    :param warm_start: Let ``fit`` continue from the fitted parameters, on the rows that it is now given. The encoding
+        of the columns, the units, the kernel's form and the KL weight stay those of the first fit.
 
     >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
     >>> model = BaKerGPRegressor(random_state=0).fit(x, x.sin().ravel())
@@ -171,6 +203,7 @@ class BaKerGPRegressor(Regressor, _GP):
         device: Any = "cpu",
         verbose: bool = False,
         random_state: Any = None,
+        warm_start: bool = False,
     ) -> None:
         self.kernel = kernel
         self.mean = mean
@@ -186,6 +219,22 @@ class BaKerGPRegressor(Regressor, _GP):
         self.device = device
         self.verbose = verbose
         self.random_state = random_state
+        self.warm_start = warm_start
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Any:
+        """Condition on further rows at once, with no training. Without an earlier fit, this is ``fit``.
+
+        The parameters stay, and so does ``model_``. Once the rows have grown by a good share, fit on all of them.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X, y, sample_weight, noise)
+        return self._add(X, y, sample_weight, noise)
+
+    def _further_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+        targets = self._read_targets(x, as_numpy("y", y), sample_weight, noise, min_rows=1)
+        if targets.y.shape[1] != self.n_outputs_:
+            raise ValueError(f"y must have {self.n_outputs_} columns, as in fit, but has {targets.y.shape[1]}.")
+        return targets
 
 
 class BaKerGPClassifier(Classifier, _GP):
@@ -217,6 +266,7 @@ class BaKerGPClassifier(Classifier, _GP):
         device: Any = "cpu",
         verbose: bool = False,
         random_state: Any = None,
+        warm_start: bool = False,
     ) -> None:
         self.kernel = kernel
         self.mean = mean
@@ -231,3 +281,27 @@ class BaKerGPClassifier(Classifier, _GP):
         self.device = device
         self.verbose = verbose
         self.random_state = random_state
+        self.warm_start = warm_start
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Any:
+        """As :meth:`BaKerGPRegressor.partial_fit`. The first rows must have every class.
+
+        :param classes: All labels, as scikit-learn passes them. They are only checked.
+        """
+        is_fitted = self.__sklearn_is_fitted__()
+        known = self.classes_ if is_fitted else np.unique(as_numpy("y", y))
+        if classes is not None and not np.isin(classes, known).all():
+            raise ValueError(f"The first rows must have every class, but have only {known.tolist()}. Pass more rows.")
+        return self._add(X, y, sample_weight, None) if is_fitted else self.fit(X, y, sample_weight)
+
+    def _further_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+        if self.route_ == "variational" and len(self._seen) > 2:
+            raise ValueError('With three or more classes, partial_fit needs route="dense" or "neighbors".')
+        known, y = self.classes_[self._seen], column_or_1d(as_numpy("y", y), warn=True)
+        check_consistent_length(x, y)
+        if len(unknown := y[~np.isin(y, known)]):
+            raise ValueError(f"The fit has not seen the class {unknown.tolist()[0]!r}. Fit anew on all rows.")
+        if isinstance(self.class_weight, str):
+            raise ValueError('class_weight="balanced" depends on all rows. For partial_fit, give it as a dictionary.')
+        weight = as_weights(sample_weight, len(x)) * [(self.class_weight or {}).get(label, 1) for label in y]
+        return Targets(np.searchsorted(known, y), weight, num_classes=len(known))

@@ -15,7 +15,7 @@ from ..likelihoods.classes import OneAgainstRest
 from ..likelihoods.gaussian import DrawnNoise, Gaussian
 from ..linalg.moments import Moments
 from ..nn.field import FieldPart
-from ..prediction import Prediction
+from ..prediction import Frozen, Prediction
 from .rows import MIN_NOISE, Rows
 
 
@@ -59,6 +59,11 @@ def observations_of(likelihood: Likelihood | None, latent: Moments, noise: Tenso
 def outputs_last(prediction: Prediction) -> Moments:
     """The latent moments as ``K x n x T``, in float64 on the CPU, also if the model has its outputs as a batch."""
     return Moments(*map(_outputs_last, prediction.latent[:2]))
+
+
+def has_batch_of_outputs(frozen: Frozen, x: Tensor) -> bool:
+    """Whether the model's moments are ``T x n x 1``, and not ``n x T``."""
+    return frozen.predict(x[:1]).latent.mean.dim() > 3
 
 
 def noise_of(prediction: Prediction) -> Tensor:

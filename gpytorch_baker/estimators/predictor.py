@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from .._utils.precision import full_precision
 from .._utils.seeds import new_seed, seeded
 from ..bridge import bridges
 from ..draws import STATE_FORMAT, check_format
+from ..kernels.random_features import NoFeaturesError
 from ..likelihoods import ObservationModel
 from ..likelihoods.transformed import LogNormal, Rescaled
 from ..linalg.kernel_matrices import dense_float64
@@ -27,8 +29,9 @@ from ..linalg.moments import Moments
 from ..prediction import Frozen, Prediction, freeze
 from .calibration import Correction, ValidationResult, calibrate_classes, calibrate_regression, widening
 from .encoding import Encoding
-from .likelihoods import median_noise, noise_of, observations_of, outputs_last
+from .likelihoods import has_batch_of_outputs, median_noise, noise_of, observations_of, outputs_last
 from .missing import Outputs, with_unknowns
+from .new_rows import NewRows, as_sites
 from .rows import Rows
 from .support import MAX_ROWS, Support
 from .units import Units
@@ -36,6 +39,7 @@ from .units import Units
 MAX_CALIBRATION_ROWS = 512
 MAX_LEFT_OUT_ROWS = 1024
 MAX_NOISE_ROWS = 4096
+MAX_NEW_ROWS = 512
 SAMPLE_BLOCK = 2048
 SAMPLE_JITTER = 1e-8  # a smooth function's covariance is singular up to rounding
 
@@ -54,6 +58,7 @@ class Predictor:
     :param uses_medians: Predict with the medians of the random weights, in the place of draws.
     :param support: For a model that does not widen by itself far from the training rows.
     :param takes_log: Whether the model is one of the targets' logarithms.
+    :param new_rows: Those that the frozen model is conditioned on beside the model's own.
     """
 
     model: nn.Module
@@ -69,6 +74,7 @@ class Predictor:
     uses_medians: bool = False
     support: Support | None = None
     takes_log: bool = False
+    new_rows: tuple[NewRows, ...] = ()
     _frozen: Frozen | None = None
     _fingerprint: int | None = None  # of the model that was frozen
 
@@ -155,7 +161,28 @@ class Predictor:
             both = both if self.inputs is None else replicate(both).double()
         for bridge in bridges(both) if self.uses_medians else ():
             bridge.collapse()
-        return freeze(*both, num_draws=self.num_draws, seed=self.seed)
+        frozen = freeze(*both, num_draws=self.num_draws, seed=self.seed)
+        if self.new_rows:
+            x, y, noise = zip(*self.new_rows, strict=True)
+            NewRows(torch.cat(x), torch.cat(y), torch.cat(noise, 1)).add_to(frozen)
+        return frozen
+
+    @torch.no_grad()
+    @full_precision()
+    def add(self, rows: Rows) -> None:
+        """Condition on further rows, whose ``x`` are features. If this raises, nothing has changed."""
+        frozen, added = self.frozen.snapshot(), []
+        for chunk in map(rows.take, torch.arange(rows.size).split(MAX_NEW_ROWS)):
+            if self.likelihood is not None:
+                added.append(as_sites(frozen, self.likelihood, chunk))
+            else:
+                noise: Any = self.noise if chunk.noise is None else chunk.noise
+                if chunk.noise is None and self.noise_model is not None:
+                    noise = noise_of(self.run(chunk.x))
+                noise = (noise / chunk.weight.unsqueeze(-1)).expand(frozen.num_draws, *chunk.y.shape)
+                added.append(NewRows(chunk.x, chunk.y, noise))
+            added[-1].add_to(frozen)
+        self._frozen, self.new_rows = frozen, (*self.new_rows, *added)
 
     @property
     def frozen(self) -> Frozen:
@@ -229,13 +256,10 @@ class Predictor:
         features, frozen = self.features(values := self.tensor(x)), self.frozen
         raw = outputs_last(own := self.run(features))
         outputs = self._outputs_at(lambda rows: own if rows is features else self.run(rows), values, features)
-        draws = torch.randint(len(raw.mean), (count,), generator=generator)
-        joint, independent = torch.randn(2, count, *raw.mean.shape[1:], dtype=torch.float64, generator=generator)
-        blocks = features.to(next(self.model.parameters()).device).split(SAMPLE_BLOCK)
-        for block, white in zip(blocks, joint.split(SAMPLE_BLOCK, 1), strict=True):
-            used = draws.unique().tolist()
-            for draw, covariance in zip(used, frozen.draw_covariances(block, used), strict=True):
-                white[draws == draw] = _correlate(covariance, white[draws == draw])
+        draws, joint = _joint_deviations(
+            frozen, features.to(next(self.model.parameters()).device), raw, count, generator
+        )
+        independent = torch.randn(joint.shape, dtype=torch.float64, generator=generator)
         weights = torch.randn(count, len(raw.mean), dtype=torch.float64, generator=generator)
         deviations = (self.correction.smoothing / len(raw.mean)) ** 0.5 * (raw.mean - raw.mean.mean(0))
         joint += torch.tensordot(weights, deviations, 1)  # what the smoothing adds varies as the draws do
@@ -255,6 +279,27 @@ class Predictor:
             return self.expected_values(prediction, f)
         with seeded(new_seed(generator)):  # torch's distributions take no generator
             return prediction.observations.sample(f).unsqueeze(-1).double()
+
+
+def _joint_deviations(
+    frozen: Frozen, x: Tensor, latent: Moments, count: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """The draws of ``count`` samples, and their deviations from those draws' means, ``count x n x T``.
+
+    They are sample paths. For a model that has none, they are joint within blocks of rows.
+    """
+    with suppress(NoFeaturesError):
+        paths = frozen.sample_paths(count, seed=new_seed(generator))
+        values = paths(x).double().cpu()
+        values = values.mT if has_batch_of_outputs(frozen, x) else values.view(count, len(x), -1)
+        return paths.draws, values - latent.mean[paths.draws]
+    draws = torch.randint(len(latent.mean), (count,), generator=generator)
+    joint = torch.randn(count, *latent.mean.shape[1:], dtype=torch.float64, generator=generator)
+    for block, white in zip(x.split(SAMPLE_BLOCK), joint.split(SAMPLE_BLOCK, 1), strict=True):
+        used = draws.unique().tolist()
+        for draw, covariance in zip(used, frozen.draw_covariances(block, used), strict=True):
+            white[draws == draw] = _correlate(covariance, white[draws == draw])
+    return draws, joint
 
 
 def _correlate(covariance: LinearOperator, white: Tensor) -> Tensor:

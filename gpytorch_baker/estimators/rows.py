@@ -152,17 +152,19 @@ class Rows(NamedTuple):
 
 
 def training_rows(
-    x: np.ndarray, targets: Targets, table: Table | None, repeats: str
+    x: np.ndarray, targets: Targets, table: Table | None, repeats: str | None, units: Units | None = None
 ) -> tuple[Rows, Encoding | None, Units | None]:
     """The rows of checked data, the encoding of a table's inputs, and the units of a regression's targets.
 
     :param table: None for inputs that the model takes as they are.
-    :param repeats: See :func:`likelihood_powers`.
+    :param repeats: See :func:`likelihood_powers`. With None, the weights are those powers.
+    :param units: Those of an earlier fit's targets, to keep.
     """
     num_classes, likelihood = targets.num_classes, targets.likelihood
     x, y, weight, group, noise = merge(x, targets.y, targets.weight, targets.noise)
-    weight = likelihood_powers(weight, group, "observations" if num_classes else repeats)
-    units = None if num_classes else _units(y, weight, noise, likelihood)
+    if repeats is not None:
+        weight = likelihood_powers(weight, group, "observations" if num_classes else repeats)
+    units = None if num_classes else units or _units(y, weight, noise, likelihood)
     values = torch.from_numpy(y)
     if units is not None:
         values = (values - torch.from_numpy(units.center)) / torch.from_numpy(units.scale)

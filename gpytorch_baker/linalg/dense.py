@@ -16,6 +16,8 @@ class Conditional(NamedTuple):
     :param factor: :math:`L`, ``... x n x n``
     :param white: :math:`L^{-1} r`, ``... x n x 1``
     :param observed: ``... x n x 1``, False where a value is missing; or None.
+    :param tail: The rows that :meth:`extended` has added to :math:`L`, ``... x m x (n + m)``; or None. ``white`` and
+        ``observed`` include them. They are kept apart, since copying ``factor`` would take longer than all the rest.
 
     >>> conditional = Conditional.given(torch.tensor([[2.0]]), torch.tensor([3.0]))
     >>> round(conditional.mean_shift(conditional.whiten(torch.ones(1, 1))).item(), 6)
@@ -25,6 +27,7 @@ class Conditional(NamedTuple):
     factor: Tensor
     white: Tensor
     observed: Tensor | None = None
+    tail: Tensor | None = None
 
     @classmethod
     def given(cls, covariance: Tensor, residual: Tensor) -> "Conditional":
@@ -39,7 +42,27 @@ class Conditional(NamedTuple):
     def whiten(self, cross: Tensor) -> Tensor:
         """:math:`H`, from the covariance of the known values with others: ``... x n x m``."""
         cross = cross.double() if self.observed is None else cross.double() * self.observed
-        return torch.linalg.solve_triangular(self.factor.double(), cross, upper=False)
+        size = self.factor.size(-1)
+        head = torch.linalg.solve_triangular(self.factor.double(), cross[..., :size, :], upper=False)
+        if self.tail is None:
+            return head
+        left, corner = self.tail.double().tensor_split([size], -1)
+        return join([head, torch.linalg.solve_triangular(corner, cross[..., size:, :] - left @ head, upper=False)])
+
+    def path_weights(self, prior_values: Tensor) -> Tensor:
+        r""":math:`(L L^T)^{-1} (r - g)` of Matheron's rule, for prior samples :math:`g`, ``... x n x S``."""
+        head, parts = self.white - self.whiten(prior_values), []
+        if self.tail is not None:
+            size = self.factor.size(-1)
+            left, corner = self.tail.double().tensor_split([size], -1)
+            parts = [torch.linalg.solve_triangular(corner.mT, head[..., size:, :], upper=True)]
+            head = head[..., :size, :] - left.mT @ parts[0]
+        return join([torch.linalg.solve_triangular(self.factor.double().mT, head, upper=True), *parts])
+
+    def blocks(self, size: int) -> Tensor:
+        """The blocks on the diagonal of :math:`L L^T`: ``... x (n / size) x size x size``."""
+        rows = [part.double().unflatten(-2, (-1, size)) for part in (self.factor, self.tail) if part is not None]
+        return join([(part @ part.mT).flatten(-2) for part in rows]).unflatten(-1, (size, size))
 
     def mean_shift(self, whitened: Tensor) -> Tensor:
         """:math:`H^T L^{-1} r`: ``... x m``."""
@@ -49,10 +72,11 @@ class Conditional(NamedTuple):
         """Given ``m`` further values as well, in :math:`O(n^2 m)` time. ``covariance`` includes their noise."""
         whitened = self.whiten(cross)
         new = Conditional.given(covariance - whitened.mT @ whitened, residual - self.mean_shift(whitened))
-        top = torch.nn.functional.pad(self.factor.double(), (0, residual.size(-1)))
+        top = [] if self.tail is None else [torch.nn.functional.pad(self.tail.double(), (0, residual.size(-1)))]
         bottom = join([whitened.mT * new.observed, new.factor], -1)  # type: ignore[operator]
         observed = torch.ones_like(self.white, dtype=torch.bool) if self.observed is None else self.observed
-        return Conditional(join([top, bottom]), join([self.white, new.white]), join([observed, new.observed]))  # type: ignore[list-item]
+        white, observed = join([self.white, new.white]), join([observed, new.observed])  # type: ignore[list-item]
+        return Conditional(self.factor, white, observed, join([*top, bottom]))
 
 
 def join(matrices: Sequence[Tensor], dim: int = -2) -> Tensor:

@@ -22,6 +22,7 @@ from ..kernels.local import local_amplitude
 from ..linalg.kernel_matrices import call_kernel
 from ..nn import BatchNormExtractor
 from ..posteriors import InducingPosterior, ModelPosterior, Posterior
+from ..posteriors.prior import JointPrior
 from ..posteriors.variational import latent_strategy, prediction_rule
 from . import start
 from .precision import in_full_precision
@@ -45,10 +46,10 @@ class DeepKernelPosterior(InducingPosterior):
         points = super().inducing_points()
         return self.model.extractor(points) if self.model.inducing_space == "input" else points
 
-    def latent(self, x: Tensor, is_joint: bool) -> tuple[Tensor, Tensor]:
+    def joint_prior(self, x: Tensor) -> JointPrior:
         features = self.model.extractor(x.unsqueeze(-1) if x.dim() == 1 else x)
         is_batch = self.model.num_outputs > 1 and features.dim() > 2
-        return super().latent(features.unsqueeze(-3) if is_batch else features, is_joint)
+        return super().joint_prior(features.unsqueeze(-3) if is_batch else features)
 
 
 class DKLBN(ApproximateGP):

@@ -1,5 +1,6 @@
 """The two posteriors of an exact GP: over the weights of its features, and through a Cholesky factor."""
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -24,6 +25,7 @@ from ..linalg.moments import Moments
 from ..linalg.operators import FeatureOperator
 from ..linalg.weight_space import Weights, condition
 from .model import ModelPosterior
+from .paths import MatheronPaths, Paths, WeightPaths, matrix_root, standard_normal
 from .posterior import Posterior, noise_operator
 from .prior import JointPrior, KernelCovariance, PriorCovariance, PriorPosterior, covariance_of, joint_prior
 
@@ -104,26 +106,30 @@ class WeightPosterior(PriorPosterior):
         self.register_buffer("mean", weights.mean)
         self.register_buffer("root", weights.root)
 
-    def _prior(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Any]:
+    def _prior(self, *inputs: Tensor) -> tuple[Tensor, Any]:
         with self.turn():
             prior = self.model.forward(*inputs)
             return prior.mean, features_of(prior.lazy_covariance_matrix)
 
     def forward(self, *inputs: Tensor) -> Moments:
-        prior_mean, features = self._prior(inputs)
+        prior_mean, features = self._prior(*inputs)
         mean, root = Weights(self.mean, self.root).project(features)
         mean, variance = torch.broadcast_tensors(prior_mean + mean, root.square().sum(-1))
         return Moments(mean.unsqueeze(-1), variance.unsqueeze(-1))
 
     def covariance(self, *inputs: Tensor) -> LinearOperator:
-        return RootLinearOperator(Weights(self.mean, self.root).project(self._prior(inputs)[1])[1])
+        return RootLinearOperator(Weights(self.mean, self.root).project(self._prior(*inputs)[1])[1])
 
     def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> "WeightPosterior":
-        mean, features = self._prior(inputs)
+        mean, features = self._prior(*inputs)
         prior = Weights(self.mean.double(), self.root.double())
         posterior = WeightPosterior(self.model, condition(features, y.squeeze(-1) - mean, noise_operator(noise), prior))
         posterior.takes_turns = self.takes_turns
         return posterior
+
+    def sample_paths(self, count: int, generator: torch.Generator) -> Paths:
+        noise = standard_normal((*self.mean.shape[:-1], count), self.root, generator)
+        return WeightPaths(self._prior, self.mean + self.root @ noise)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         if f"{prefix}factor" in state:  # release 0.2 kept a Cholesky factor for stock feature kernels
@@ -146,12 +152,12 @@ class DensePosterior(PriorPosterior):
 
     def __init__(self, model: nn.Module, conditional: Conditional) -> None:
         super().__init__(model)
-        for name in ("observed", "factor", "white"):
+        for name in ("observed", "factor", "white", "tail"):
             self.register_buffer(name, getattr(conditional, name))
 
     @property
     def conditional(self) -> Conditional:
-        return Conditional(self.factor, self.white, self.observed)
+        return Conditional(self.factor, self.white, self.observed, getattr(self, "tail", None))  # release 0.2 had none
 
     def forward(self, *inputs: Tensor) -> Moments:
         with self.turn():
@@ -182,9 +188,21 @@ class DensePosterior(PriorPosterior):
     def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> "DensePosterior":
         prior, covariance = self._joint(inputs)
         total = covariance + noise_operator(noise).to_dense()
-        model = replicate(self.model, share_tensors=True)
+        model = copy.copy(self.model)  # its modules never change, and the conditional has all that is needed of y
         model.train_inputs = tuple(map(join, zip(model.train_inputs, inputs, strict=True)))
-        model.train_targets = None  # the conditional holds all that is needed of them
         posterior = DensePosterior(model, self.conditional.extended(prior.cross, total, y.flatten(-2) - prior.mean))
         posterior.takes_turns = self.takes_turns
         return posterior
+
+    def sample_paths(self, count: int, generator: torch.Generator) -> Paths:
+        with self.turn():
+            known = covariance_of(self.model.forward(*self.model.train_inputs))
+            size = known.num_outputs
+            prior = known.diagonal()[..., None, None] if size == 1 else known.blocks()
+        root = matrix_root(self.conditional.blocks(size) - prior)  # of the noise in each row
+        noise = root @ standard_normal((*self.white.shape[:-2], *root.shape[-3:-1], count), root, generator)
+        return MatheronPaths(self._joint_prior, self.conditional, known, noise.flatten(-3, -2), generator)
+
+    def _joint_prior(self, *inputs: Tensor) -> JointPrior:
+        with self.turn():
+            return joint_prior(self.model, self.model.train_inputs, inputs)

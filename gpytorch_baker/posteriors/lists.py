@@ -1,5 +1,6 @@
 """The posterior of a list of independent models."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from .._utils.rows import as_inputs
 from ..linalg.moments import Moments
+from .paths import Paths
 from .posterior import Posterior
 
 
@@ -36,6 +38,13 @@ class ListPosterior(Posterior):
     def covariance(self, *inputs: Tensor) -> LinearOperator:
         matrices = [each.covariance(*x).to_dense() for each, x in self._with_inputs(inputs)]
         return BlockInterleavedLinearOperator(DenseLinearOperator(torch.stack(matrices, -3)))
+
+    def sample_paths(self, count: int, generator: torch.Generator) -> Paths:
+        return functools.partial(self._path_values, [member.sample_paths(count, generator) for member in self.members])
+
+    def _path_values(self, paths: list[Paths], *inputs: Tensor) -> Tensor:
+        pairs = zip(paths, self._with_inputs(inputs), strict=True)
+        return torch.stack([each(*x) for each, (_, x) in pairs], -2).flatten(-3, -2)
 
     def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> "ListPosterior":
         members = [

@@ -19,6 +19,7 @@ from torch import Tensor
 from .._utils.host import LAZY_EVALUATION, clear_caches, for_any_gpytorch, is_interleaved, replicate, solve_to_tolerance
 from ..linalg.missing import MissingTargetsStrategy
 from ..linalg.moments import Moments, operator_blocks
+from .conditioned import ConditionedPosterior
 from .posterior import Posterior
 
 CG_TOLERANCE = 1e-4  # at GPyTorch's default, a prediction depends visibly on the other test rows
@@ -43,6 +44,13 @@ class ModelPosterior(Posterior):
                 return DiagLinearOperator(moments_of(output).variance.flatten(-2))
             entries = slice(rows.stop and rows.stop * output.event_shape[1:].numel())
             return DenseLinearOperator(_interleaved_covariance(output).to_dense()[..., entries, entries])
+
+    def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> Posterior:
+        return (
+            ConditionedPosterior(self, inputs, y, noise)
+            if isinstance(self.model, GP)
+            else super().updated(inputs, y, noise)
+        )
 
     @contextmanager
     def _output(self, inputs: tuple[Tensor, ...]) -> Iterator[tuple[Any, slice]]:

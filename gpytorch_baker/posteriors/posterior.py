@@ -1,11 +1,14 @@
 """The interface of a posterior: a model under one draw, conditioned on its data."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, DiagLinearOperator
 from torch import Tensor, nn
 
+from ..kernels.random_features import NoFeaturesError
 from ..linalg.moments import Moments
 
 
@@ -40,9 +43,13 @@ class Posterior(nn.Module):
         :param y: ``... x n x T``
         :param noise: The covariance of the noise in each row, ``... x n x T x T``.
         """
-        raise TypeError(
-            "Only an exact GP, with a feature kernel or with few enough rows for a Cholesky factor, can be updated. "
-            "Train on all rows, and freeze again."
+        raise TypeError("Only an exact GP or a variational one can be updated. Train on all rows, and freeze again.")
+
+    def sample_paths(self, count: int, generator: torch.Generator) -> Callable[..., Tensor]:
+        """A function from inputs to the values of ``count`` fixed samples of the latent one, ``... x nT x count``."""
+        raise NoFeaturesError(
+            "Only a variational GP, or an exact one with a Cholesky factor or a feature kernel, has sample paths. "
+            "Sample from the joint covariance at the points that you need."
         )
 
 

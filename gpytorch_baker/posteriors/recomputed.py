@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from gpytorch.models import ExactGP
 from linear_operator import LinearOperator
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from .._utils.memory import fits_in_memory
 from .._utils.rows import row_dim
 from ..linalg.moments import Moments, combine
 from .choice import posterior_of
+from .paths import Paths
 from .posterior import Posterior
 
 BATCH_SIZE = 512
@@ -20,6 +22,8 @@ BATCH_SIZE = 512
 class RecomputedPosterior(Posterior):
     """Factorizes at each call and keeps nothing, so a model needs the memory of one draw. Give it all rows at once."""
 
+    further: tuple[Any, ...] = ()  # the arguments of each update
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         for part in model.modules():
@@ -27,7 +31,10 @@ class RecomputedPosterior(Posterior):
                 part.has_checked_targets = True
 
     def _build(self) -> Posterior:
-        return posterior_of(replicate(self.model, share_tensors=True))
+        posterior = posterior_of(replicate(self.model, share_tensors=True))
+        for rows in self.further:
+            posterior = posterior.updated(*rows)
+        return posterior
 
     def forward(self, *inputs: Tensor) -> Moments:
         posterior = self._build()
@@ -38,10 +45,12 @@ class RecomputedPosterior(Posterior):
         return self._build().covariance(*inputs)
 
     def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> Posterior:
-        raise RuntimeError(
-            "An update extends the factorizations, and they were too large to keep in memory. Freeze fewer draws, or "
-            "raise gpytorch_baker.settings.max_frozen_bytes."
-        )
+        posterior = RecomputedPosterior(self.model)
+        posterior.further = (*self.further, (inputs, y, noise))
+        return posterior
+
+    def sample_paths(self, count: int, generator: torch.Generator) -> Paths:
+        return self._build().sample_paths(count, generator)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         for name in ("factor", "white", "observed"):  # of a model that was frozen with more memory

@@ -1,5 +1,6 @@
 """The posterior of a variational GP, from the same algebra as an exact GP's."""
 
+import functools
 from typing import Any
 
 import gpytorch
@@ -14,15 +15,18 @@ from torch import Tensor, nn
 
 from .._utils.host import LAZY_EVALUATION, is_traced, variational_module
 from .._utils.precision import full_precision
+from ..kernels.random_features import NoFeaturesError
 from ..linalg.dense import Conditional
 from ..linalg.kernel_matrices import dense_float64, interleave
 from ..linalg.moments import Moments
 from ..linalg.weight_space import Weights
 from ..variational.mixin import MULTITASK
 from ..variational.weight_space import POINT_MASS_VARIANCE, WeightSpaceStrategy
+from .conditioned import ConditionedPosterior
 from .model import ModelPosterior
+from .paths import MatheronPaths, Paths, WeightPaths, matrix_root, standard_normal
 from .posterior import Posterior
-from .prior import KernelCovariance, PriorPosterior, covariance_of, joint_prior
+from .prior import JointPrior, KernelCovariance, PriorPosterior, covariance_of, joint_prior
 
 
 def prediction_rule(strategy: nn.Module) -> type:
@@ -84,6 +88,27 @@ class VariationalPosterior(PriorPosterior):
         if prediction_rule(outer) is LMCVariationalStrategy:
             return DenseLinearOperator(interleave(self._mixed(covariance, 2))).add_jitter(outer.jitter_val)
         return BlockInterleavedLinearOperator(DenseLinearOperator(covariance.movedim(-1, -3)))
+
+    def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> Posterior:
+        return ConditionedPosterior(self, inputs, y, noise)
+
+    def latent_paths(self, count: int, generator: torch.Generator) -> Paths:
+        """Those of the latent GPs: ``batch_shape x n x count``."""
+        raise NotImplementedError
+
+    def sample_paths(self, count: int, generator: torch.Generator) -> Paths:
+        return functools.partial(self._output_paths, self.latent_paths(count, generator))
+
+    def _output_paths(self, paths: Paths, x: Tensor) -> Tensor:
+        outer, latent = self.model.variational_strategy, paths(x)
+        values = self._outputs_last(latent, 2)
+        if values.numel() > latent.numel():
+            raise NoFeaturesError(
+                "The tasks share one q(u). For sample paths, give it a batch_shape with one for each."
+            )
+        if prediction_rule(outer) is LMCVariationalStrategy:
+            values = values @ outer.lmc_coefficients.movedim(outer.latent_dim - 1, -2).unsqueeze(-3)
+        return values.mT.flatten(-3, -2)
 
     def _outputs_last(self, part: Tensor, num_row_dims: int) -> Tensor:
         """Move the batch dimension that counts the latent GPs to the end, or add one."""
@@ -150,8 +175,22 @@ class InducingPosterior(VariationalPosterior):
         self.takes_turns = not isinstance(covariance, KernelCovariance)
         return {"points": points.detach(), "factor": conditional.factor, "white": white, "excess": spread - identity}
 
+    def joint_prior(self, x: Tensor) -> JointPrior:
+        """With the inducing points."""
+        with self.turn():
+            return joint_prior(self.model, [self.points], [x])
+
+    def latent_paths(self, count: int, generator: torch.Generator) -> Paths:
+        with self.turn():
+            known = covariance_of(self.model.forward(self.points))
+        shape = (*torch.broadcast_shapes(self.white.shape[:-1], self.factor.shape[:-1]), count)
+        spread, jitter = (standard_normal(shape, self.white, generator) for _ in range(2))
+        white = self.white + matrix_root(self.excess + _identity(self.excess.size(-1), self.excess)) @ spread
+        noise = latent_strategy(self.model).jitter_val ** 0.5 * jitter
+        return MatheronPaths(self.joint_prior, Conditional(self.factor, white), known, noise, generator)
+
     def latent(self, x: Tensor, is_joint: bool) -> tuple[Tensor, Tensor]:
-        prior, conditional = joint_prior(self.model, [self.points], [x]), Conditional(self.factor, self.white)
+        prior, conditional = self.joint_prior(x), Conditional(self.factor, self.white)
         whitened = conditional.whiten(prior.cross).to(x.dtype)
         mean = prior.mean + (self.white.to(x.dtype).mT @ whitened).squeeze(-2)
         excess = self.excess.to(x.dtype) @ whitened
@@ -174,9 +213,17 @@ class VariationalWeightPosterior(VariationalPosterior):
         return {"mean": mean, "root": root}
 
     def latent(self, x: Tensor, is_joint: bool) -> tuple[Tensor, Tensor]:
-        prior = self.model.forward(x)
-        mean, root = Weights(self.mean, self.root).project(latent_strategy(self.model).features(prior))
+        prior_mean, features = self._prior(x)
+        mean, root = Weights(self.mean, self.root).project(features)
         spread = (
             root @ root.mT + self.floor * _identity(x.size(-2), x) if is_joint else root.square().sum(-1) + self.floor
         )
-        return prior.mean + mean, spread
+        return prior_mean + mean, spread
+
+    def _prior(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        prior = self.model.forward(x)
+        return prior.mean, latent_strategy(self.model).features(prior)
+
+    def latent_paths(self, count: int, generator: torch.Generator) -> Paths:
+        noise = standard_normal((*self.root.shape[:-2], self.root.size(-1), count), self.root, generator)
+        return WeightPaths(self._prior, self.mean + self.root @ noise)

@@ -1,5 +1,6 @@
 """A model under K fixed draws."""
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -26,6 +27,7 @@ from ..likelihoods.observations import observation_model_type
 from ..linalg.moments import Moments, combine
 from ..posteriors import Posterior
 from ..posteriors.recomputed import RecomputedPosterior
+from .paths import SamplePaths
 from .prediction import Prediction
 
 __getattr__ = former_names(__name__)
@@ -168,23 +170,55 @@ class Frozen(nn.Module):
     @torch.no_grad()
     @full_precision()
     def update(self, x: Inputs, y: Tensor, noise: Tensor | float | None = None) -> None:
-        """Condition every draw of an exact GP on further rows, by extending its factorization.
+        """Condition every draw of a GP on further rows. The hyperparameters and the weights of the draws stay.
+
+        An exact GP extends its factorization, in :math:`O(n^2)` time for a row. A variational GP takes its present
+        posterior for the prior of these rows.
 
         :param noise: The known noise variance of the new rows, as for :func:`predict`.
         """
         inputs = as_inputs(self._model, x, "x")
-        latent = self._moments(inputs)
+        first = self.posteriors[0](*self._posterior_inputs(inputs)[0])  # only its shape is needed
+        latent = _stack([first] * self.num_draws)
         observations = _observations(self.likelihood, latent, inputs, noise)
         if not isinstance(observations, Gaussian):
-            raise TypeError("Only an exact GP with Gaussian noise can be updated. Train on all rows, and freeze again.")
+            raise TypeError("Only a GP with Gaussian noise can be updated. Train on all rows, and freeze again.")
         y = observations.as_outputs("y", check_tensor("y", y))
-        blocks = observations.noise.expand(*latent.mean.shape, -1)
-        if not (blocks.diagonal(dim1=-1, dim2=-2) > 0).all():
+        self.condition(inputs, y, observations.noise.expand(*latent.mean.shape, -1))
+
+    @torch.no_grad()
+    @full_precision()
+    def condition(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> None:
+        """:meth:`update`, for targets ``... x n x T`` and the noise's covariances ``K x ... x n x T x T``."""
+        if not (noise.diagonal(dim1=-1, dim2=-2) > 0).all():
             raise ValueError("noise must be positive. Give exact values a small one.")
-        each: Any = zip(self.posteriors, self._posterior_inputs(inputs), blocks, strict=True)
-        distinct = {posterior: (rows, y, block) for posterior, rows, block in each}
-        updated = {posterior: posterior.updated(*arguments) for posterior, arguments in distinct.items()}
-        self.posteriors = nn.ModuleList(updated[posterior] for posterior in self.posteriors)
+        each: Any = list(zip(self.posteriors, self._posterior_inputs(inputs), noise, strict=True))
+        # Draws that share a posterior go on sharing it if their rows and their noise are the same too.
+        keys = [(one, id(rows), 0 if torch.equal(own, noise[0]) else k) for k, (one, rows, own) in enumerate(each)]
+        distinct = dict(zip(keys, each, strict=True))
+        updated = {key: posterior.updated(rows, y, block) for key, (posterior, rows, block) in distinct.items()}
+        self.posteriors = nn.ModuleList(updated[key] for key in keys)
+
+    def sample_paths(self, num_paths: int = 1, *, seed: int = 0) -> SamplePaths:
+        """Samples of the latent function, as a function: the same ones at every call, and differentiable.
+
+        Each is made under one of the draws, from random features of the prior and Matheron's rule.
+
+        >>> from gpytorch_baker import freeze
+        >>> from gpytorch_baker.models import DKLBN
+        >>> from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
+        >>> model = DKLBN(BatchNormExtractor.mlp(3), num_inducing=8)
+        >>> collect_statistics(model, torch.randn(200, 3))
+        >>> freeze(model).sample_paths(8)(torch.randn(5, 3)).shape
+        torch.Size([8, 5])
+        """
+        return SamplePaths(self, num_paths, seed)
+
+    def snapshot(self) -> "Frozen":
+        """A copy that shares all tensors. An update of one does not reach the other."""
+        twin = object.__new__(type(self))
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
 
     def _posterior_inputs(self, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
         """What each of the posteriors is called with."""
