@@ -99,7 +99,7 @@ def probe(task: Task, seed: int) -> Result:
 
     layer = nn.Linear(x.size(1), len(model.classes_))
     layer.load_state_dict({"weight": torch.tensor(model.coef_), "bias": torch.tensor(model.intercept_)})
-    laplace = Laplace(nn.Sequential(layer), "classification", "last_layer", "kron")
+    laplace = Laplace(nn.Sequential(nn.Identity(), layer), "classification", "last_layer", "kron")
     laplace.fit(DataLoader(TensorDataset(x, torch.tensor(task.y)), 256))
     laplace.optimize_prior_precision("glm", method="marglik")
     smoothed = torch.cat([laplace(part, link_approx="probit") for part in test_x.split(100)]).detach().numpy()

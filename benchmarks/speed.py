@@ -20,12 +20,12 @@ from typing import Any
 import gpytorch
 import numpy as np
 import torch
-from gpytorch.kernels import RFFKernel, ScaleKernel
+from gpytorch.kernels import MaternKernel, RFFKernel, ScaleKernel
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from torch import Tensor, nn
 
 from gpytorch_baker import freeze, initialize_from_data
-from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
 from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO, StreamingMarginalLogLikelihood
 from gpytorch_baker.models import DKLBN, LowRankGP
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
@@ -235,7 +235,24 @@ def draws(device: str) -> dict[str, Any]:
     }
 
 
-ROWS = {row.__name__: row for row in (streaming, drop_in, prediction, batch_norm, network, draws, scaling)}
+def update(device: str) -> dict[str, Any]:
+    """One more row for a warped dense GP on 2,000, under 8 draws in float64, beside freezing it with all rows."""
+    x, y = (part.double() for part in rows(2001, device))
+    model = ExactGP(x, y, ScaleKernel(WarpedBaKerKernel(MaternKernel(), DIMS))).to(x)
+    initialize_from_data(model, x, y)
+    model.covar_module.base_kernel.raw_displacement.data.normal_()
+    fewer = copy.deepcopy(model)
+    fewer.set_train_data(x[:-1], y[:-1], strict=False)
+    frozen, whole = freeze(fewer, num_draws=8), freeze(model, num_draws=8)
+    seconds = race(
+        device, 5, freeze=lambda: freeze(model, num_draws=8), update=lambda: frozen.snapshot().update(x[-1:], y[-1:])
+    )
+    frozen.update(x[-1:], y[-1:])
+    difference = (torch.stack(frozen(x[-100:] + 0.1)) - torch.stack(whole(x[-100:] + 0.1))).abs().max().item()
+    return {"seconds": seconds, "ratio": seconds["freeze"] / seconds["update"], "largest difference": difference}
+
+
+ROWS = {row.__name__: row for row in (streaming, drop_in, prediction, batch_norm, network, draws, update, scaling)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -14,6 +14,8 @@ from sklearn.metrics import log_loss
 
 from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
 
+from .helpers import assert_mean_near
+
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 ROUTES = ("dense", "neighbors", "streaming", "variational")
@@ -123,3 +125,12 @@ def test_a_warm_start_may_move_to_the_neighbours_but_not_to_inducing_points():
     assert estimator.set_params(route="neighbors").fit(x[:80], y[:80]).score(x[80:], y[80:]) > 0.9
     with pytest.raises(ValueError, match="cannot continue"):
         estimator.set_params(route="variational").fit(x, y)
+
+
+@pytest.mark.parametrize(("route", "num_targets"), [("dense", 1), ("dense", 2), ("neighbors", 1), ("variational", 2)])
+def test_the_covariance_is_that_of_the_samples(route, num_targets):
+    x, y = waves(30, num_targets)
+    estimator, new = quick(route=route, num_draws=2).fit(x, y), 4 + 0.3 * x[:3]
+    samples = np.stack([estimator.sample_y(new, 64, seed, observed=False) for seed in range(30)])
+    deviations = torch.tensor(samples - estimator.predict(new)[..., None]).movedim(1, -2)
+    assert_mean_near(deviations @ deviations.mT / 64, torch.tensor(estimator.predict_covariance(new)))

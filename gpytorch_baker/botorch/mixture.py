@@ -62,6 +62,11 @@ class MixtureGP(SingleTaskGP):
         fantasies = self.train_targets.shape[: -len(self._aug_batch_shape) - 2]
         return torch.Size([*fantasies, *self._input_batch_shape, self.num_draws])
 
+    @classmethod
+    def construct_inputs(cls, training_data: Any, **options: Any) -> dict[str, Any]:
+        """The constructor's arguments, as Ax asks for them. Its ``model_options`` are passed on."""
+        return super().construct_inputs(training_data) | options
+
     def custom_fit(self, mll: MarginalLogLikelihood, **options: Any) -> MarginalLogLikelihood:
         """What ``fit_gpytorch_mll`` calls: its usual routine, with :func:`fit_over_draws` as the default optimizer."""
         return _fit_fallback(mll, **{"optimizer": fit_over_draws, **options})

@@ -1,5 +1,6 @@
 """The two surrogates."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,11 +8,13 @@ from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
 from botorch.utils.types import DEFAULT
+from gpytorch.constraints import GreaterThan
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import Likelihood
+from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from gpytorch.means import Mean
-from gpytorch.priors import NormalPrior
+from gpytorch.mlls import MarginalLogLikelihood
+from gpytorch.priors import LogNormalPrior, NormalPrior
 from torch import Tensor, nn
 
 from .._utils.checks import check_count
@@ -23,6 +26,7 @@ from ..likelihoods import HeteroskedasticLikelihood
 from ..models.dklbn import check_extractor
 from ..nn import BatchNormExtractor, collect_statistics
 from .algebra import batched_bridges
+from .fit import fit_over_draws
 from .mixture import MixtureGP
 
 NUM_DRAWS = 16
@@ -39,6 +43,7 @@ class BaKerGP(MixtureGP):
     Fit it with ``fit_gpytorch_mll``. Acquisition functions average over the draws, which stay fixed until the model is
     trained again or given to :func:`~gpytorch_baker.redraw`. The other arguments are those of ``SingleTaskGP``.
 
+    :param likelihood: Default: Gaussian, with a wider prior on the noise than BoTorch's and a lower bound of 1e-6.
     :param covar_module: Default: a :class:`~gpytorch_baker.kernels.WarpedBaKerKernel` around a Matern-5/2 kernel with
         BoTorch's lengthscale prior, and a Normal prior that holds the warp near the identity. Your own needs the
         ``batch_shape`` of the data, followed by the number of outputs if there are several. Unless
@@ -80,6 +85,8 @@ class BaKerGP(MixtureGP):
             x = self.transform_inputs(self.train_inputs[0])
         if covar_module is None:
             self.covar_module = _warped_matern(x, self._aug_batch_shape)
+        if likelihood is None and train_Yvar is None:
+            self.likelihood = _gaussian(self._aug_batch_shape).to(x)
         if heteroskedastic:
             self.likelihood = _noise_field(x, self._aug_batch_shape, self.likelihood)
         _check_draws(self, self._aug_batch_shape)
@@ -87,6 +94,12 @@ class BaKerGP(MixtureGP):
             _start(covar_module, x, self.train_targets)
         if amplitude:
             self.covar_module = _modulated(self.covar_module, x, self._aug_batch_shape)
+
+    def custom_fit(self, mll: MarginalLogLikelihood, **options: Any) -> MarginalLogLikelihood:
+        """Fewer and longer steps than :func:`fit_over_draws` takes by default, which suit these few parameters."""
+        return super().custom_fit(
+            mll, **{"optimizer": functools.partial(fit_over_draws, step_limit=30, lr=0.25)} | options
+        )
 
 
 class DKLBNGP(MixtureGP):
@@ -161,6 +174,12 @@ def _matern(num_dims: int, batch_shape: torch.Size) -> Kernel:
     return get_covar_module_with_dim_scaled_prior(num_dims, batch_shape, use_rbf_kernel=False)
 
 
+def _gaussian(batch_shape: torch.Size) -> Likelihood:
+    """BoTorch's prior, LogNormal(-4, 1), keeps a noise that blurs the optimum of an objective that has none."""
+    constraint = GreaterThan(1e-6, transform=None, initial_value=3e-3)
+    return GaussianLikelihood(LogNormalPrior(-4.0, 2.5), constraint, batch_shape)
+
+
 def _smooth_extractor(num_dims: int) -> BatchNormExtractor:
     """A ReLU's kinks would stall the L-BFGS-B that optimizes an acquisition function."""
     layers: list[nn.Module] = []
@@ -171,7 +190,7 @@ def _smooth_extractor(num_dims: int) -> BatchNormExtractor:
 
 def _warped_matern(x: Tensor, batch_shape: torch.Size) -> Kernel:
     kernel = WarpedBaKerKernel(_matern(x.size(-1), batch_shape), x.size(-1), batch_shape=batch_shape)
-    kernel.register_prior("displacement_prior", NormalPrior(0.0, 1.0), _raw_displacement, _set_raw_displacement)
+    kernel.register_prior("displacement_prior", NormalPrior(0.0, 0.5), _raw_displacement, _set_raw_displacement)
     kernel.to(x)
     if x.size(-2):
         kernel.initialize_from_inputs(x, None)
@@ -184,7 +203,7 @@ def _modulated(base: Kernel, x: Tensor, batch_shape: torch.Size) -> Kernel:
 
 
 def _noise_field(x: Tensor, batch_shape: torch.Size, default: Any) -> Likelihood:
-    """The level of the noise has the prior, the bound and the start of BoTorch's ``default``."""
+    """The level of the noise has the prior, the bound and the start of ``default``."""
     level = default.noise_covar
     options = {"noise_prior": level.noise_prior, "noise_constraint": level.raw_noise_constraint}
     return _started(

@@ -328,6 +328,15 @@ class Regressor(RegressorMixin, Estimator):
             mean = prediction.observed_mean.numpy()
             return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean
 
+    def predict_covariance(self, X: Any) -> np.ndarray:
+        """The joint covariance of the latent function at the rows of ``X``: ``n x n``, or ``T x n x n``.
+
+        Its diagonal is the ``variance`` of :meth:`predict_distribution`.
+        """
+        x = self._inputs(X)
+        with cpu_by_default():
+            return self._predictor.covariance(x).squeeze(0).numpy()
+
     def predict_quantiles(self, X: Any, quantiles: Any, *, observed: bool = True, noise: Any = None) -> np.ndarray:
         """Quantiles of a new observation, or if not ``observed`` of its mean: ``n x Q``, or ``n x T x Q``.
 

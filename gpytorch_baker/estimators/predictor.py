@@ -234,6 +234,19 @@ class Predictor:
         return Prediction(self._observations(outputs, known_noise(outputs.mean.size(1))))
 
     @torch.no_grad()
+    def covariance(self, x: np.ndarray) -> Tensor:
+        """``T x n x n``. What the calibration or a gap adds to a row's variance is independent of the other rows."""
+        assert self.targets is not None
+        features = self.features(self.tensor(x)).to(next(self.model.parameters()).device)
+        joint = self.frozen.covariance(features).double().cpu()
+        if not has_batch_of_outputs(self.frozen, features):
+            joint = joint.unflatten(1, (len(x), -1)).unflatten(0, (len(x), -1)).diagonal(dim1=1, dim2=3).movedim(-1, 0)
+        joint = joint * (torch.tensor(self.targets.scale) * self.correction.spread).square().view(-1, 1, 1)
+        variance = self.predict([x]).variance.view(len(x), -1).mT
+        shares = (variance / joint.diagonal(dim1=1, dim2=2).clamp_min(1e-300)).clamp_max(1).sqrt().unsqueeze(-1)
+        return (shares * joint * shares.mT).diagonal_scatter(variance, dim1=1, dim2=2)
+
+    @torch.no_grad()
     def expected_values(self, prediction: Prediction, f: Tensor) -> Tensor:
         """The mean of an observation, given latent values ``S x n x T`` in the units of the ``prediction``'s."""
         observations: Any = prediction.observations
