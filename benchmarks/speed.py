@@ -6,9 +6,16 @@ turns. Added memory is the rise of the peak (resident on a CPU, which needs Linu
 
 import argparse
 import copy
+import functools
+import itertools
+import json
 import multiprocessing
+import os
 import re
+import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -24,16 +31,25 @@ from gpytorch.kernels import MaternKernel, RFFKernel, ScaleKernel
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from torch import Tensor, nn
 
-from gpytorch_baker import freeze, initialize_from_data
+from gpytorch_baker import Prediction, freeze, initialize_from_data
+from gpytorch_baker.estimators.fields import default_field, field_model
 from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
-from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO, StreamingMarginalLogLikelihood
-from gpytorch_baker.models import DKLBN, LowRankGP
+from gpytorch_baker.likelihoods import HeteroskedasticLikelihood
+from gpytorch_baker.linalg.neighbors import NeighborSearch
+from gpytorch_baker.mlls import (
+    MonteCarloObjective,
+    NetworkELBO,
+    StreamingMarginalLogLikelihood,
+    VecchiaMarginalLogLikelihood,
+)
+from gpytorch_baker.models import DKLBN, LowRankGP, NearestNeighborGP
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
 
-from . import report
+from . import data, large, report
 from .gps import SVGP, ExactGP
 
 DIMS, PAIRS = 8, 256
+RELEASE = "07fd055"  # 0.2.1
 Work = Callable[[], Any]
 
 
@@ -107,8 +123,10 @@ def stock_step(device: str, n: int, name: str, num_draws: int | None = None, low
 
 
 def streaming_step(device: str, n: int, folder: str | None = None) -> Work:
-    data: Any = rows(n, device) if folder is None else [np.load(f"{folder}/{name}.npy", mmap_mode="r") for name in "xy"]
-    model = LowRankGP(*data, GaussianLikelihood(), kernel("baker")).to(device)
+    source: Any = (
+        rows(n, device) if folder is None else [np.load(f"{folder}/{name}.npy", mmap_mode="r") for name in "xy"]
+    )
+    model = LowRankGP(*source, GaussianLikelihood(), kernel("baker")).to(device)
     return step(StreamingMarginalLogLikelihood(model.likelihood, model), model)
 
 
@@ -252,7 +270,100 @@ def update(device: str) -> dict[str, Any]:
     return {"seconds": seconds, "ratio": seconds["freeze"] / seconds["update"], "largest difference": difference}
 
 
-ROWS = {row.__name__: row for row in (streaming, drop_in, prediction, batch_norm, network, draws, update, scaling)}
+def stratified(device: str) -> dict[str, Any]:
+    """Draws of a warped dense GP that is fitted to 500 rows of airfoil, at the 1,003 others.
+
+    The error is that of the mixture's mean, in its deviations, from 256 stratified draws, over ten seeds.
+    """
+    x, y = (torch.as_tensor(part, device=device).double() for part in data.tabular("airfoil"))
+    order = torch.randperm(len(y), generator=torch.manual_seed(0))
+    x, y = ((part[order] - part.mean(0)) / part.std(0) for part in (x, y))
+    model = ExactGP(x[:500], y[:500], ScaleKernel(WarpedBaKerKernel(MaternKernel(ard_num_dims=5), 5))).to(x)
+    initialize_from_data(model, x[:500], y[:500])
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    work = step(lambda: mll(model(x[:500]), y[:500]), model, lr=0.1)
+    for _ in range(200):
+        work()
+
+    def mixture(num_draws: int, is_stratified: bool, seed: int = 0) -> Prediction:
+        return freeze(model, num_draws=num_draws, stratified=is_stratified, seed=seed).predict(x[500:])
+
+    def error(*way: Any) -> float:
+        errors = [(mixture(*way, seed).mean - truth.mean) / truth.stddev for seed in range(10)]
+        return torch.stack(errors).square().mean().sqrt().item()
+
+    truth = mixture(256, True, seed=10)
+    ways = {"32 independent": (32, False), "16 stratified": (16, True), "8 stratified": (8, True), "1": (1, False)}
+    seconds = race(device, 3, **{name: functools.partial(mixture, *way) for name, way in ways.items()})
+    return {"seconds": seconds, "error": {name: error(*way) for name, way in ways.items()}}
+
+
+def neighbors(device: str) -> dict[str, Any]:
+    """A step on 128 of 25,000 rows with 24 neighbours, beside as many Cholesky factorizations with their gradient."""
+    x, y = (part.double() for part in rows(25_000, device))
+
+    def contestant(kernel: Any, mean: Any, likelihood: Any) -> Work:
+        model = NearestNeighborGP(x, y, likelihood, kernel, mean=mean, num_neighbors=24).to(x)
+        initialize_from_data(model, x, y)
+        mll = VecchiaMarginalLogLikelihood(likelihood, model)
+        return step(lambda: mll(torch.randint(len(x), (128,))), model)
+
+    size = NeighborSearch(x.cpu().numpy()).neighbors(np.zeros((1, DIMS)), 24).shape[1] + 1
+    root = torch.randn(128, size, 2 * size).to(x)
+    matrices, parts = (root @ root.mT).requires_grad_(), field_model(default_field(len(x), DIMS, torch.Size()))
+    return race(
+        device,
+        50,
+        cholesky=lambda: torch.linalg.cholesky(matrices)[:, -1].sum().backward(),
+        matern=contestant(ScaleKernel(MaternKernel(ard_num_dims=DIMS)), None, GaussianLikelihood()),
+        default=contestant(parts.kernel, parts.mean, HeteroskedasticLikelihood(DIMS, field=parts.noise)),
+    )
+
+
+def estimators(device: str) -> dict[str, Any]:
+    """Means over three seeds, on the CPU. Release 0.2.1 comes from the git history, and each turn is a process."""
+    root, turns = Path(__file__).parents[1], {"0.2.1": [], "ours": []}
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            ["git", "archive", "-o", f"{folder}/release.zip", RELEASE, "gpytorch_baker"], cwd=root, check=True
+        )
+        shutil.unpack_archive(f"{folder}/release.zip", folder)
+        for seed, (name, path) in itertools.product(range(3), {"0.2.1": folder, "ours": root}.items()):
+            command = [sys.executable, "-Wignore", root / "benchmarks/estimator_timer.py", str(seed)]
+            output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(path)})
+            turns[name].append(json.loads(output))
+    return {
+        name: {case: {key: np.mean([run[case][key] for run in runs]) for key in runs[0][case]} for case in runs[0]}
+        for name, runs in turns.items()
+    }
+
+
+def kin40k(device: str) -> dict[str, Any]:
+    """CPU seconds on one thread to fit and to predict, as in ``benchmarks.large``. GPBoost is slow."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    results = {method: large.score("kin40k", method, 0) for method in ("BaKerGP", "CatBoost", "GPBoost")}
+    torch.set_num_threads(threads)
+    return results
+
+
+ROWS = {
+    row.__name__: row
+    for row in (
+        estimators,
+        neighbors,
+        streaming,
+        drop_in,
+        prediction,
+        batch_norm,
+        network,
+        draws,
+        stratified,
+        update,
+        scaling,
+        kin40k,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -28,7 +28,7 @@ from gpytorch_baker.estimators.gp_learners import DenseRegression, Streaming
 from gpytorch_baker.estimators.net_learners import Network
 from gpytorch_baker.estimators.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.estimators.rows import Rows
-from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
 from gpytorch_baker.posteriors import Moments
 from gpytorch_baker.settings import BaKerWarning
@@ -137,7 +137,10 @@ def test_a_stock_kernel_gives_scikit_learns_gp():
 def test_the_kl_weight_falls_only_where_held_out_rows_gain():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (150, 1))
-    smooth = BaKerGPRegressor(random_state=0).fit(x, x[:, 0] + 0.3 * rng.normal(size=150))
+    y = x[:, 0] + 0.3 * rng.normal(size=150)
+    default = BaKerGPRegressor(random_state=0).fit(x, y)
+    assert (default.kl_weight_, default.kl_weight_scores_) == (1, {})
+    smooth = BaKerGPRegressor(WarpedBaKerKernel(MaternKernel(), 1), random_state=0).fit(x, y)
     assert smooth.kl_weight_ == 1 and list(smooth.kl_weight_scores_) == [1, 0.1]
     x = rng.uniform(-1, 1, (300, 3))
     net = BaKerNetRegressor(max_steps=300, random_state=0).fit(x, np.sin(3 * x).prod(1))

@@ -87,6 +87,12 @@ def clear_caches(model: nn.Module) -> None:
             module._clear_cache()
 
 
+def distinct_priors(model: nn.Module) -> list[tuple[nn.Module, Any, Callable[[Any], Tensor]]]:
+    """Each prior with its module and its closure. ``named_priors`` lists one again for each path to its module."""
+    hosts = (module for module in model.modules() if isinstance(module, gpytorch.Module))
+    return [(module, prior, closure) for module in hosts for prior, closure, _ in module._priors.values()]
+
+
 def is_differentiated(parameter: Tensor) -> bool:
     """From within a backward pass, whether it computes a gradient for ``parameter``."""
     try:

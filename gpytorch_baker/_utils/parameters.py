@@ -8,7 +8,7 @@ import torch
 from gpytorch.constraints import Interval
 from torch import Tensor, nn
 
-from .host import version_of
+from .host import tables_of, version_of
 from .rounding import is_constant, precision_of
 
 FINGERPRINT_CHUNK = 2**20
@@ -38,9 +38,17 @@ def state_fingerprint(model: nn.Module) -> int:
     Training rows and their known noise may be many, so they count by which tensors they are, and how often written to.
     """
     data = [*(getattr(model, "train_inputs", None) or ()), getattr(model, "train_targets", None)]
-    data += [vars(part).get("noise") for part in model.modules()]
+    tables = [tables_of(part) for part in model.modules()]
+    data += [attributes.get("noise") for attributes, *_ in tables]
     versions = [(id(tensor), version_of(tensor)) for tensor in data if isinstance(tensor, Tensor)]
-    return hash((fingerprint([*model.parameters(), *model.buffers()]), *versions))
+    state = (tensor for _, *stored in tables for table in stored for tensor in table.values() if tensor is not None)
+    return hash((*map(_checksum, state), *versions))
+
+
+def _checksum(tensor: Tensor) -> int:
+    if tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in (torch.float32, torch.float64):
+        return zlib.crc32(tensor.numpy(force=True).ravel())
+    return fingerprint([tensor])
 
 
 def location_and_spread(x: Tensor) -> tuple[Tensor, Tensor]:

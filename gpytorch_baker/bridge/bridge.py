@@ -116,6 +116,12 @@ class Bridge(PairDistribution, RandomModule):
         self.refresh()
         return self._randn((num_draws, *self.noise.shape))
 
+    def stratified_draws(self, num_draws: int, seed: int) -> Tensor:
+        """A Latin hypercube: each entry of the noise falls once into each of ``num_draws`` equally likely intervals."""
+        options: Any = {"generator": generator_for(seed), "dtype": torch.float64, "device": "cpu"}
+        order, offset = torch.rand(2, num_draws, *self.noise.shape, **options)
+        return torch.special.ndtri((order.argsort(0) + offset.clamp(1e-9, 1 - 1e-9)) / num_draws).to(self.noise)
+
     @contextmanager
     def using(self, noise: Tensor) -> Iterator[None]:
         """Within a block, make the draw from ``noise``, which may have extra leading dimensions."""

@@ -17,7 +17,7 @@ from gpytorch.mlls import AddedLossTerm
 from gpytorch.priors import NormalPrior, Prior
 from torch import Tensor, nn
 
-from .._utils.host import is_read_by_pyro
+from .._utils.host import distinct_priors, is_read_by_pyro
 from .distribution import PairDistribution
 
 
@@ -79,9 +79,7 @@ class KLPrior(Prior):
 
 def log_prior(owner: gpytorch.Module) -> Tensor | float:
     """The log density of the hyperparameters in ``owner``, without the bridges' KL."""
-    # GPyTorch lists a prior once for each path to its module.
-    priors = {(module, name.rpartition(".")[2]): (p, read) for name, module, p, read, _ in owner.named_priors()}
-    terms = (p.log_prob(read(module)) for (module, _), (p, read) in priors.items() if not isinstance(p, KLPrior))
+    terms = (p.log_prob(read(module)) for module, p, read in distinct_priors(owner) if not isinstance(p, KLPrior))
     return sum(term.sum() for term in terms)
 
 

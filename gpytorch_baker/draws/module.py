@@ -86,6 +86,10 @@ class RandomModule(nn.Module):
         indices = [(first + k) % (self.max_draws or num_draws) for k in range(num_draws)]
         return [Draw(new_seed(generator), index) for index in indices]
 
+    def stratified_draws(self, num_draws: int, seed: int) -> Any:
+        """Draws for :meth:`set_draw` that cover the distribution more evenly than independent ones, or None."""
+        return None
+
     @contextmanager
     def using(self, draw: Any) -> Iterator[None]:
         """Within a block, take one draw of a :meth:`draw_set` in the place of the current one."""

@@ -23,6 +23,7 @@ class DrawSet:
     changes nothing while it runs.
 
     :param seed: Where the draws come from. By default they are the modules' own, which last for one optimizer step.
+    :param stratified: With a seed, take the modules' ``stratified_draws`` where they have any.
 
     >>> import torch
     >>> from gpytorch_baker.kernels import BaKerKernel
@@ -33,7 +34,7 @@ class DrawSet:
     True
     """
 
-    def __init__(self, model: nn.Module, num_draws: int, seed: int | None = None) -> None:
+    def __init__(self, model: nn.Module, num_draws: int, seed: int | None = None, stratified: bool = False) -> None:
         self.model, self.num_draws, self.modules = model, num_draws, random_modules(model)
         if seed is None:
             self.draws = [module.draw_set(num_draws, place) for place, module in enumerate(self.modules)]
@@ -43,6 +44,9 @@ class DrawSet:
             generator = generator_for(seed)
             seeds = [[new_seed(generator) for _ in self.modules] for _ in range(num_draws)]
             self.draws = [[Draw(each, k) for k, each in enumerate(column)] for column in zip(*seeds, strict=True)]
+            for place, module in enumerate(self.modules if stratified else ()):
+                if (draws := module.stratified_draws(num_draws, seeds[0][place])) is not None:
+                    self.draws[place] = draws
 
     @property
     def can_batch(self) -> bool:

@@ -144,7 +144,7 @@ class Estimator(BaseEstimator):
         self.n_iter_, self.loss_curve_ = training.steps, training.losses
         likelihood = learner.likelihood.cpu() if rows.num_classes or rows.likelihood else None
         self._predictor = Predictor(learner.model, likelihood, learner.num_draws, new_seed(), inputs, targets)
-        self._predictor.noise_model = learner.noise_model
+        self._predictor.noise_model, self._predictor.stratified = learner.noise_model, learner.route == "dense"
         self._predictor.uses_medians = learner.uses_medians and self.num_draws is None
         if learner.noise_model is not None:
             self._predictor.noise = self._predictor.mean_noise(rows)
@@ -324,6 +324,8 @@ class Regressor(RegressorMixin, Estimator):
     def predict(self, X: Any, return_std: bool = False, noise: Any = None) -> Any:
         """The mean of a new observation (``n``, or ``n x T``), and if asked its standard deviation."""
         with cpu_by_default():
+            if not return_std and noise is None:
+                return torch.cat([self._predictor.mean(x) for x in self._input_batches(X)]).numpy()
             prediction = self.predict_distribution(X, noise)
             mean = prediction.observed_mean.numpy()
             return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean

@@ -1,59 +1,13 @@
-"""The two costly parts of an exact GP's step, with gradients written by hand: a Matern matrix, and a log density."""
+"""The log density of an exact GP's step, with a gradient written by hand."""
 
 import math
 from typing import Any
 
-import gpytorch
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._utils.host import is_traced
-
-
-class MaternKernel(gpytorch.kernels.MaternKernel):
-    """GPyTorch's Matern kernel. Its gradient in training takes two passes over the matrix instead of a dozen.
-
-    >>> kernel, x = MaternKernel(ard_num_dims=2), torch.randn(5, 2)
-    >>> torch.allclose(kernel(x).to_dense(), kernel.eval()(x).to_dense(), atol=1e-5)
-    True
-    """
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        is_differentiated = x1.requires_grad or x2.requires_grad or self.lengthscale.requires_grad
-        if diag or params.get("last_dim_is_batch") or is_traced(x1) or (is_differentiated and not self.training):
-            return super().forward(x1, x2, diag=diag, **params)
-        centre, scale = x1.detach().mean(-2, keepdim=True), math.sqrt(2 * self.nu) / self.lengthscale
-        first = (x1 - centre) * scale
-        return _Matern.apply(first, first if x1 is x2 else (x2 - centre) * scale, self.nu)
-
-
-class _Matern(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, nu: float) -> Tensor:
-        r = torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist")
-        if a is b or torch.equal(a, b):
-            r.diagonal(dim1=-1, dim2=-2).zero_()
-        decay = r.clamp_(max=60).neg().exp_()  # denormal numbers are slow
-        if not any(ctx.needs_input_grad):
-            return decay if nu == 0.5 else decay.addcmul_(decay, r if nu == 1.5 else r.addcmul_(r, r, value=1 / 3))
-        if nu == 0.5:  # the slope is -k'(r) / r
-            value, slope = decay, torch.where(r > 1e-6, decay / r, 0)
-        elif nu == 1.5:
-            value, slope = r.add_(1).mul_(decay), decay
-        else:
-            slope = torch.addcmul(decay, decay, r)
-            value = torch.addcmul(slope, r.square_(), decay, value=1 / 3)
-            slope.div_(3)
-        ctx.save_for_backward(a, b, slope)
-        return value
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        a, b, slope = ctx.saved_tensors
-        pull = gradient * slope
-        return pull @ b - pull.sum(-1, keepdim=True) * a, pull.mT @ a - pull.sum(-2).unsqueeze(-1) * b, None
+from ..kernels.matern import MaternKernel as MaternKernel  # pickles name it here
 
 
 def log_density(covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,12 +16,13 @@ def log_density(covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Te
     With :math:`\alpha = C^{-1} r`, its gradient in :math:`C` is :math:`(\alpha \alpha^T - C^{-1}) / 2`: one inverse,
     where autograd would run several triangular solves.
 
-    :return: The log density, and without gradients :math:`\alpha` and the diagonal of :math:`C^{-1}`.
+    :return: The log density, and without gradients :math:`\alpha` and the diagonal of :math:`K C^{-1}`. All have
+        the dtype of :math:`K`.
 
     >>> round(log_density(torch.zeros(1, 1), torch.ones(1), torch.zeros(1))[0].item(), 3)
     -0.919
     """
-    return _LogDensity.apply(covariance, *torch.broadcast_tensors(noise, residual))
+    return _LogDensity.apply(covariance, *torch.broadcast_tensors(noise.to(covariance), residual.to(covariance)))
 
 
 class _LogDensity(torch.autograd.Function):
@@ -75,9 +30,12 @@ class _LogDensity(torch.autograd.Function):
     def forward(ctx: Any, covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         total = covariance.expand(*noise.shape, -1).clone()
         total.diagonal(dim1=-1, dim2=-2).add_(noise)
-        factor = torch.linalg.cholesky(total)
-        alpha, inverse = torch.cholesky_solve(residual.unsqueeze(-1), factor)[..., 0], torch.cholesky_inverse(factor).mT
-        diagonal = inverse.diagonal(dim1=-1, dim2=-2).clone()
+        factor = torch.linalg.cholesky(total.mT)  # it is symmetric, and LAPACK reads columns
+        white = torch.linalg.solve_triangular(factor, residual.unsqueeze(-1), upper=False)
+        alpha = torch.linalg.solve_triangular(factor.mT, white, upper=True)[..., 0]
+        inverse = torch.cholesky_inverse(factor).mT
+        of_noise = noise * inverse.diagonal(dim1=-1, dim2=-2)  # near 1, the difference from 1 would lose its digits
+        diagonal = torch.where(of_noise < 0.5, 1 - of_noise, torch.mul(covariance, inverse, out=total).sum(-1))
         ctx.save_for_backward(alpha, inverse)
         ctx.mark_non_differentiable(alpha, diagonal)
         log_scale = factor.diagonal(dim1=-1, dim2=-2).log()

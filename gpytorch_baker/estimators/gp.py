@@ -1,5 +1,6 @@
 """Gaussian processes with a BaKer kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ from .series import TimeTerms
 from .site_learners import DenseSites, NeighborSites, first_sites
 
 MAX_DENSE_ROWS, MAX_QUANTILE_ROWS = 3000, 4096
+CLASS_DRAWS = 4  # the default kernel for classes has no random weights, so its draws differ little
 MAX_DENSE_ENTRIES = 25_000_000  # over all outputs: each draw keeps a Cholesky factor of this size
 
 
@@ -76,13 +78,21 @@ class _GP(Incremental):
             learner.start_lengthscale(rows, next(k for k in base.kernel.modules() if isinstance(k, MaternKernel)))
         return learner
 
+    def _kl_weights(self, learner: Learner, rows: Rows) -> Sequence[float]:
+        """The default field switches off what it does not need at no cost in KL, so a lower weight gains nothing."""
+        weights = super()._kl_weights(learner, rows)
+        return weights[:1] if self.kernel is None and learner.route == "dense" else weights
+
     def _learner_of(self, rows: Rows, route: str, parts: FieldModel, likelihood: Any, sites: Sites | None) -> Learner:
         if route == "variational":
             return Variational(rows, parts.kernel, parts.mean, self.num_inducing)
         if route == "streaming":
             return Streaming(rows, parts.kernel, parts.mean)
         if sites is not None:
-            return (DenseSites if route == "dense" else NeighborSites)(rows, *parts[:2], likelihood, sites)
+            learner = (DenseSites if route == "dense" else NeighborSites)(rows, *parts[:2], likelihood, sites)
+            if route == "dense" and rows.num_classes and self.kernel is None:
+                learner.num_draws = CLASS_DRAWS
+            return learner
         if route == "neighbors" or (self.kernel is None and rows.size > DenseRegression.batch_size):
             return Neighbors(rows, parts, is_dense=route == "dense")
         return DenseRegression(rows, *parts)

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._utils.chunks import Chunk
+from ..kernels.terms import covariance_of_terms, terms_of
 from ..likelihoods.gaussian import power_term
-from ..linalg.kernel_matrices import dense_float64
 from ..mlls import StreamingMarginalLogLikelihood
 from ..models import LowRankGP, NearestNeighborGP
 from ..nn.field import FieldPart, sharing_field_values
@@ -30,6 +30,7 @@ from .rows import Rows
 
 FINAL_BATCH_SIZE = 1600
 NUM_NEIGHBORS = 24
+SEARCH_INTERVAL = 10  # steps between two checks of whether the neighbours must be searched anew
 NUM_TEST_NEIGHBORS, MAX_TEST_NEIGHBORS = 64, 192  # the first is for one column, and grows with the root of their number
 NATURAL_STEP = 0.3
 VARIANCE_POWER = 1 / 3
@@ -102,9 +103,9 @@ class DenseRegression(Dense):
 
     def log_likelihood(self, batch: Rows) -> Tensor:
         with sharing_field_values():
-            prior, noise = self.model.forward(batch.x), self._noise(batch)
-            covariance = dense_float64(prior.lazy_covariance_matrix)
-        density = log_density(covariance, noise / batch.weight, batch.y.mT - prior.mean)[0]
+            mean, noise = self.model.mean_module(batch.x), self._noise(batch)
+            covariance = covariance_of_terms(terms_of(self.model.covar_module, batch.x))
+        density = log_density(covariance, noise / batch.weight, batch.y.mT - mean)[0]
         return density.sum() + power_term(noise, batch.weight).sum()
 
     def condition(self, rows: Rows) -> None:
@@ -157,6 +158,7 @@ class Neighbors(OnNeighbors, DenseRegression):
         model = NearestNeighborGP(
             rows.x, self.model_targets(rows.y), likelihood, parts.kernel, mean=parts.mean, **options
         )
+        model.training_neighbors.interval = SEARCH_INTERVAL
         Learner.__init__(self, model, likelihood)
         self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
         if is_dense:

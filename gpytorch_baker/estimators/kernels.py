@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._utils.host import replicate
 from ..kernels import WarpedBaKerKernel
-from .dense import MaternKernel
+from ..kernels.matern import MaternKernel
 
 REGRESSION_SPREAD, CLASS_SPREAD = 1.5, 0.4  # of the priors on the columns' log lengthscales, around their mean
 

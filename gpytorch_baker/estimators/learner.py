@@ -81,7 +81,7 @@ class Learner(gpytorch.Module):
             bridge.kl_weight = weight
 
     def optimizers(self, num_data: float) -> list[Optimizer]:
-        return [torch.optim.Adam(self.parameters(), self.learning_rate, betas=(0.8, 0.95))]
+        return [torch.optim.Adam(self.parameters(), self.learning_rate, betas=(0.8, 0.95), fused=True)]
 
     def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         """Called with the rows that the next steps will be drawn from."""

@@ -33,6 +33,7 @@ from .likelihoods import has_batch_of_outputs, median_noise, noise_of, observati
 from .missing import Outputs, with_unknowns
 from .new_rows import NewRows, as_sites
 from .rows import Rows
+from .stacked import StackedDraws
 from .support import MAX_ROWS, Support
 from .units import Units
 
@@ -59,6 +60,7 @@ class Predictor:
     :param support: For a model that does not widen by itself far from the training rows.
     :param takes_log: Whether the model is one of the targets' logarithms.
     :param new_rows: Those that the frozen model is conditioned on beside the model's own.
+    :param stratified: As for :func:`~gpytorch_baker.freeze`.
     """
 
     model: nn.Module
@@ -75,11 +77,13 @@ class Predictor:
     support: Support | None = None
     takes_log: bool = False
     new_rows: tuple[NewRows, ...] = ()
+    stratified: bool = False
     _frozen: Frozen | None = None
     _fingerprint: int | None = None  # of the model that was frozen
+    _stack: tuple[Frozen, StackedDraws | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_frozen": None, "format": STATE_FORMAT}
+        return vars(self) | {"_frozen": None, "_stack": None, "format": STATE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state.pop("format"))
@@ -161,7 +165,7 @@ class Predictor:
             both = both if self.inputs is None else replicate(both).double()
         for bridge in bridges(both) if self.uses_medians else ():
             bridge.collapse()
-        frozen = freeze(*both, num_draws=self.num_draws, seed=self.seed)
+        frozen = freeze(*both, num_draws=self.num_draws, seed=self.seed, stratified=self.stratified)
         if self.new_rows:
             x, y, noise = zip(*self.new_rows, strict=True)
             NewRows(torch.cat(x), torch.cat(y), torch.cat(noise, 1)).add_to(frozen)
@@ -195,23 +199,39 @@ class Predictor:
         """The frozen model's own prediction."""
         return self.frozen.predict(features.to(next(self.model.parameters()).device))
 
-    def outputs(self, run: Callable[[Tensor], Prediction], features: Tensor) -> Outputs:
+    @property
+    def stacked(self) -> StackedDraws | None:
+        frozen, stack = self.frozen, self._stack
+        if stack is None or stack[0] is not frozen:
+            self._stack = stack = frozen, StackedDraws.of(frozen)
+        return stack[1]
+
+    def _read(self, prediction: Prediction) -> Outputs:
+        latent = outputs_last(prediction)
+        return Outputs(*latent[:2], torch.zeros(()) if self.noise_model is None else noise_of(prediction))
+
+    def _quick_run(self, features: Tensor) -> Outputs:
+        stacked = self.stacked
+        return self._read(self.run(features)) if stacked is None else stacked(features)
+
+    def outputs(self, run: Callable[[Tensor], Outputs], features: Tensor) -> Outputs:
         """Those of the model, corrected, in standard units."""
         raw = run(features)
-        latent = self.correction.apply(outputs_last(raw))
+        latent = self.correction.apply(Moments(raw.mean, raw.variance))
         if self.support is not None:
             latent = self.support.apply(latent, features, is_regression=self.targets is not None)
-        noise = noise_of(raw) if self.noise_model is not None else 0.0 if self.noise is None else self.noise
+        noise = raw.noise if self.noise_model is not None else 0.0 if self.noise is None else self.noise
         return Outputs(latent.mean, latent.variance, torch.zeros_like(latent.mean) + noise + self.added_noise)
 
-    def _outputs_at(self, run: Callable[[Tensor], Prediction], x: Tensor, features: Tensor) -> Outputs:
+    def _outputs_at(self, run: Callable[[Tensor], Outputs], x: Tensor, features: Tensor) -> Outputs:
         model = functools.partial(self.outputs, run)
         if self.inputs is None or not (self.inputs.has_gaps if is_traced(x) else x.isnan().any()):
             return model(features)
         return with_unknowns(model, self.inputs, x, features, is_regression=self.targets is not None)
 
     def distribution(self, run: Callable[[Tensor], Prediction], x: Tensor) -> Prediction:
-        return Prediction(self._observations(self._outputs_at(run, x, self.features(x)), None))
+        outputs = self._outputs_at(lambda rows: self._read(run(rows)), x, self.features(x))
+        return Prediction(self._observations(outputs, None))
 
     def _observations(self, outputs: Outputs, known: Tensor | None) -> ObservationModel:
         latent = Moments(outputs.mean, outputs.variance)
@@ -229,9 +249,19 @@ class Predictor:
         self, batches: Iterable[np.ndarray], known_noise: Callable[[int], Tensor | None] = lambda _: None
     ) -> Prediction:
         """:param known_noise: From the number of rows to their noise variances, ``n x T``, in the targets' units."""
-        pieces = [self._outputs_at(self.run, x, self.features(x)) for x in map(self.tensor, batches)]
+        pieces = [self._outputs_at(self._quick_run, x, self.features(x)) for x in map(self.tensor, batches)]
         outputs = Outputs(*(torch.cat(parts, 1) for parts in zip(*pieces, strict=True)))
         return Prediction(self._observations(outputs, known_noise(outputs.mean.size(1))))
+
+    @torch.no_grad()
+    def mean(self, x: np.ndarray) -> Tensor:
+        """A regression's ``observed_mean``. Where that does not depend on the variances, they are not computed."""
+        is_latent = self.likelihood is None and not self.takes_log and self.inputs is not None and not np.isnan(x).any()
+        if not is_latent or (stacked := self.stacked) is None:
+            return self.predict([x]).observed_mean
+        assert self.targets is not None
+        center, scale = map(torch.tensor, self.targets[:2])
+        return (center + scale * stacked.mean(self.features(self.tensor(x)))).squeeze(-1)
 
     @torch.no_grad()
     def covariance(self, x: np.ndarray) -> Tensor:
@@ -268,7 +298,9 @@ class Predictor:
         assert self.targets is not None
         features, frozen = self.features(values := self.tensor(x)), self.frozen
         raw = outputs_last(own := self.run(features))
-        outputs = self._outputs_at(lambda rows: own if rows is features else self.run(rows), values, features)
+        outputs = self._outputs_at(
+            lambda rows: self._read(own if rows is features else self.run(rows)), values, features
+        )
         draws, joint = _joint_deviations(
             frozen, features.to(next(self.model.parameters()).device), raw, count, generator
         )

@@ -91,8 +91,9 @@ def propagate(
     0.5
     """
     precision, shift = sites
-    density, alpha, inverse = log_density(covariance, 1 / precision, shift / precision - mean)
-    marginal = Normal((shift - alpha) / precision, ((1 - inverse / precision) / precision).clamp_min(1e-12))
+    density, alpha, explained = log_density(covariance, 1 / precision, shift / precision - mean)
+    with torch.no_grad():
+        marginal = Normal(mean + (covariance @ alpha.unsqueeze(-1))[..., 0], (explained / precision).clamp_min(1e-12))
     terms, better = _site_terms(marginal, evidence, weight, sites, are_coupled=True)
     return density.sum() + terms.sum(), better
 

@@ -7,9 +7,9 @@ from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, ScaleKernel
 from torch import Tensor
 
+from ..kernels.matern import MaternKernel
 from ..kernels.seasonal import GrowingKernel, SeasonalKernel
 from ..linalg.seasons import find_seasons
-from .dense import MaternKernel
 from .fields import FieldModel
 from .kernels import scaled
 from .likelihoods import batch_of

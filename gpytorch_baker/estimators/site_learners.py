@@ -8,12 +8,11 @@ from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
-from ..linalg.kernel_matrices import dense_float64
-from ..linalg.vecchia import condition_last
+from ..kernels.terms import Term, covariance_of_terms, terms_of
 from ..models import NearestNeighborGP
 from ..nn.field import sharing_field_values
-from ..posteriors.neighborhoods import Neighborhoods
-from .gp_learners import NUM_NEIGHBORS, Dense, DenseGP, OnNeighbors, fixed_noise, num_test_neighbors
+from ..posteriors.neighborhoods import Neighborhoods, distinct
+from .gp_learners import NUM_NEIGHBORS, SEARCH_INTERVAL, Dense, DenseGP, OnNeighbors, fixed_noise, num_test_neighbors
 from .learner import Learner
 from .likelihoods import batch_of
 from .propagation import Evidence, Normal, Sites, assimilate, evidence_of, propagate
@@ -25,6 +24,7 @@ FINAL_SWEEPS, MAX_SWEEPS = 3, 40  # over all rows, and on neighbours over those 
 SETTLED = 0.1  # the change of a row's posterior mean, in its deviations
 NUM_NEAREST = 4
 CHUNK_ROWS = 512
+MAX_FLOAT32_CONDITION = 1e5
 
 
 @torch.no_grad()
@@ -91,14 +91,25 @@ class DenseSites(SiteLearner, Dense):
         super().__init__(DenseGP(rows.x, sites.shift, GaussianLikelihood(), kernel, mean), likelihood, sites)
 
     def propagate(self, batch: Rows, evidence: Evidence, sites: Sites) -> tuple[Tensor, Sites]:
-        covariance = dense_float64(self.model.covar_module(batch.x))
-        return propagate(covariance, self.model.mean_module(batch.x), evidence, batch.weight, sites)
+        terms = terms_of(self.model.covar_module, batch.x)
+        if torch.is_grad_enabled() and batch.num_classes and _suits_float32(terms, sites):
+            terms = [term.map(Tensor.float) for term in terms]
+        return propagate(covariance_of_terms(terms), self.model.mean_module(batch.x), evidence, batch.weight, sites)
 
     def condition(self, rows: Rows) -> None:
         rows = rows.to(self.device)
         for _ in range(FINAL_SWEEPS):  # so far the sites were fitted to other parameters, and maybe to subsets
             self.log_likelihood(rows)
         self._regress_on_sites(rows)
+
+
+@torch.no_grad()
+def _suits_float32(terms: list[Term], sites: Sites) -> bool:
+    """Whether the kernel is smooth, and the matrix so well conditioned that float32 gives a good gradient."""
+    if not all(isinstance(term.base, float) and term.base > 1 for term in terms):
+        return False
+    spread = sum(term.variance() * (1 + term.points.var(-2).sum(-1, keepdim=True)) for term in terms)
+    return bool((spread * sites.precision).sum(-1).max() < MAX_FLOAT32_CONDITION)
 
 
 class NeighborSites(SiteLearner, OnNeighbors):
@@ -108,6 +119,7 @@ class NeighborSites(SiteLearner, OnNeighbors):
         mean = ConstantMean(batch_shape=batch_of(rows.num_outputs)) if mean is None else mean
         counts = {"num_neighbors": NUM_NEIGHBORS, "num_test_neighbors": num_test_neighbors(rows)}
         model = NearestNeighborGP(rows.x, sites.shift.squeeze(0), GaussianLikelihood(), kernel, mean=mean, **counts)  # type: ignore[arg-type]
+        model.training_neighbors.interval = SEARCH_INTERVAL
         super().__init__(model, likelihood, sites)
         self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
         self.register_buffer("positions", rows.position.clone(), persistent=False)  # and the reverse
@@ -124,13 +136,13 @@ class NeighborSites(SiteLearner, OnNeighbors):
 
     def _prior(self, index: Tensor, neighbors: Tensor) -> Normal:
         """Of the model's rows ``index``, given the sites of their ``neighbors``."""
-        x = self.model.train_inputs[0][torch.cat([neighbors, index.view(-1, 1, 1).expand(-1, *self._members, 1)], -1)]
-        mean, covariance = self.model.mean_module(x), dense_float64(self.model.covar_module(x))
+        rows = torch.cat([neighbors, index.view(-1, 1, 1).expand(-1, *self._members, 1)], -1)
+        used, places = distinct(rows.clamp_min(0))
+        prior = self.model.row_prior(self.model.train_inputs[0][used]).take(places)
         outputs, positions = torch.arange(len(self.shift), device=self.device).unsqueeze(-1), self.positions[neighbors]
         noise = 1 / self.precision[outputs, positions]
-        residual = self.shift[outputs, positions] * noise - mean[..., :-1]
-        change, variance = condition_last(covariance, noise, residual, neighbors >= 0)
-        return Normal((mean[..., -1] + change).mT, variance.mT.clamp_min(1e-12))
+        mean, variance = prior.of_last(self.shift[outputs, positions] * noise, noise, neighbors >= 0)
+        return Normal(mean.mT, variance.mT.clamp_min(1e-12))
 
     def propagate(self, batch: Rows, evidence: Evidence, sites: Sites) -> tuple[Tensor, Sites]:
         model, index, inputs = self.model, self.index[batch.position], self.model.train_inputs[0]

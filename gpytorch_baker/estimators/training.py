@@ -215,7 +215,8 @@ class Training:
         named = dict(self.learner.named_parameters(remove_duplicate=False))
         sums = {parameter: torch.zeros_like(parameter) for parameter in named.values()}
         for rate in rates:
-            self.learner.zero_grad()
+            for parameter in sums:
+                parameter.grad = None
             objective = self.learner.objective(batch := next(batches).to(self.learner.device), rows.size)
             loss = -objective * rows.size / self._num_data  # per unit of weight
             loss.backward()
@@ -238,7 +239,9 @@ class Training:
         return self._state(averages), self.losses[-1]
 
     def _state(self, changes: dict[str, Tensor] | None = None) -> dict[str, Any]:
-        state = copy.deepcopy(self.learner.state_dict())
+        state = self.learner.state_dict()
+        for name, value in state.items():
+            state[name] = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
         state.update(changes or {})
         return state
 

@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 COARSENING = 8  # each coarser scale has this many times fewer rows
 GROWTH = 1.5  # of the trees from which earlier rows are taken
 MAX_DIMS = 32
+MAX_KEPT = 2**16
 
 
 def row_order(num_rows: int) -> np.ndarray:
@@ -48,6 +49,7 @@ class NeighborSearch:
     def __init__(self, points: np.ndarray, slack: float = 0.0) -> None:
         self.points, self.slack = points, slack
         self._trees: dict[int, KDTree] = {}
+        self._found: dict[tuple[int, int], np.ndarray] = {}
 
     def neighbors(self, queries: np.ndarray, count: int, before: np.ndarray | None = None) -> np.ndarray:
         """For each query, its ``count`` nearest rows, then its ``sqrt(count)`` nearest at each coarser scale.
@@ -67,6 +69,16 @@ class NeighborSearch:
         is_repeat = np.zeros(positions.shape, dtype=bool)
         np.put_along_axis(is_repeat, order[:, 1:], np.diff(np.take_along_axis(positions, order, 1)) == 0, 1)
         return np.where(is_repeat, -1, positions)
+
+    def earlier_neighbors(self, positions: np.ndarray, count: int) -> np.ndarray:
+        """The :meth:`neighbors` of some of the rows among those before them. The first ``MAX_KEPT`` are remembered."""
+        keys = [(position, count) for position in positions.tolist()]
+        new = np.array([key[0] for key in keys if key not in self._found], dtype=np.int64)
+        rows = self.neighbors(self.points[new], count, new) if len(new) else ()
+        found = {(position, count): row for position, row in zip(new.tolist(), rows, strict=True)}
+        if len(self._found) < MAX_KEPT:
+            self._found |= found
+        return np.stack([found[key] if key in found else self._found[key] for key in keys])
 
     def _nearest(self, queries: np.ndarray, count: int, size: int) -> np.ndarray:
         if size not in self._trees:

@@ -15,13 +15,15 @@ from .._utils.checks import check_count, check_tensor, dtype_of
 from .._utils.host import GaussianLikelihoodBase
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
+from .._utils.protocols import inherits
 from .._utils.rows import as_inputs
+from ..kernels.terms import Term, terms_of
 from ..likelihoods import observation_model
 from ..likelihoods.gaussian import power_term
 from ..linalg.moments import Moments
 from ..nn.field import Field, check_field, sharing_field_values
 from ..posteriors import NeighborPosterior
-from ..posteriors.neighborhoods import CHUNK_ROWS, Transient, condition_on_neighbors, gather
+from ..posteriors.neighborhoods import CHUNK_ROWS, RowPrior, Transient, distinct, gather
 from .field_mean import FieldMean
 from .training_neighbors import TrainingNeighbors
 
@@ -129,6 +131,13 @@ class NearestNeighborGP(ExactGP):
         """The prior, with several outputs as a batch."""
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
+    def row_prior(self, x: Tensor) -> RowPrior:
+        """The part of :meth:`forward` that is done for each row by itself. Call it within ``sharing_field_values``."""
+        if inherits(self, NearestNeighborGP, "forward"):
+            return RowPrior(self.mean_module(x).unsqueeze(-1), terms_of(self.covar_module, x))
+        mean = self.forward(x).loc.unsqueeze(-1)
+        return RowPrior(mean, [Term.of(lambda rows: self.forward(rows).lazy_covariance_matrix, x)])
+
     def _noise(self, x: Tensor, index: Tensor) -> Tensor:
         """The noise variance of one observation at the training rows ``index``, whose inputs are ``x``."""
         if self.is_multitask:
@@ -152,12 +161,13 @@ class NearestNeighborGP(ExactGP):
         check_tensor("train_x", inputs[:0], dtype_of(self))  # only its dtype, since this runs in every step
         neighbors = self.training_neighbors(self.covar_module, inputs, targets.shape[:-1], index, self.num_neighbors)
         rows = torch.cat([neighbors, index.view(-1, *[1] * targets.dim()).expand(*neighbors.shape[:-1], 1)], -1)
-        x, y = inputs[rows], gather(targets, rows)
-        weights = x.new_ones(()).expand(rows.shape) if self.weights is None else self.weights[rows]
+        (used, places), y = distinct(rows.clamp_min(0)), gather(targets, rows)
+        weights = inputs.new_ones(()).expand(rows.shape) if self.weights is None else self.weights[rows]
         with sharing_field_values():
-            noise = self._noise(x, rows)
-            mean, variance = condition_on_neighbors(self, x, y[..., :-1], (noise / weights)[..., :-1], neighbors)
-        variance = variance + noise[..., -1] / weights[..., -1]
+            prior, noise = self.row_prior(x := inputs[used]), gather(self._noise(x, used.unsqueeze(0))[0], places)
+        scaled = noise / weights
+        mean, variance = prior.take(places).of_last(y[..., :-1], scaled[..., :-1], neighbors >= 0)
+        variance = variance + scaled[..., -1]
         density = -0.5 * ((y[..., -1] - mean).square() / variance + (2 * math.pi * variance).log())
         return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1]), variance
 

@@ -20,9 +20,11 @@ class TrainingNeighbors(nn.Module):
     An old search gives a valid approximation too, only a coarser one. Random frequencies stand at their medians here.
 
     :ivar snapshot: The kernel's parameters at the time of the search, or zeros. The search itself is not stored.
+    :ivar interval: The distances are compared at one in so many calls.
     """
 
     snapshot: Tensor
+    interval = 1
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
@@ -32,19 +34,22 @@ class TrainingNeighbors(nn.Module):
     @torch.no_grad()
     def forward(self, kernel: Kernel, x: Tensor, batch_shape: torch.Size, index: Tensor, count: int) -> Tensor:
         """The earlier neighbours of the rows ``index`` of ``x``: see ``Neighborhoods``."""
-        cache, parameters = self._cache, _flat_parameters(kernel)
-        if self.snapshot.shape != parameters.shape or not self.snapshot.any():
-            self.snapshot = parameters
+        cache = self._cache
+        if len(self.snapshot) != sum(map(torch.numel, kernel.parameters())) or not self.snapshot.any():
+            self.snapshot = _flat_parameters(kernel)
         if cache.get("x") is not x or not torch.equal(cache["snapshot"], self.snapshot):
             self._search(kernel, x, batch_shape, count)
-        with at_medians(kernel):
-            distances = _distances(kernel, cache["pairs"], batch_shape)
-        are_apart = (distances > 0) & (cache["distances"] > 0)
-        changes = np.ma.log(np.ma.array(distances, mask=~are_apart) / cache["distances"])
-        if (changes.std(-1).filled(0) > MAX_DRIFT).any():
-            self.snapshot = parameters
+        if cache["calls"] % self.interval == 0 and self._has_drifted(kernel, batch_shape):
+            self.snapshot = _flat_parameters(kernel)
             self._search(kernel, x, batch_shape, count)
+        cache["calls"] += 1
         return cache["search"].of_rows(index, count)
+
+    def _has_drifted(self, kernel: Kernel, batch_shape: torch.Size) -> bool:
+        with at_medians(kernel):
+            new, old = _distances(kernel, self._cache["pairs"], batch_shape), self._cache["distances"]
+        changes = np.ma.log(np.ma.array(new, mask=(new <= 0) | (old <= 0)) / old)
+        return bool((changes.std(-1).filled(0) > MAX_DRIFT).any())
 
     def _search(self, kernel: Kernel, x: Tensor, batch_shape: torch.Size, count: int) -> None:
         self._cache.clear()  # before the next takes as much memory again
@@ -57,7 +62,9 @@ class TrainingNeighbors(nn.Module):
         neighbors = search.of_points(kernel, probes, count)[..., min(count, len(x)) - 1]  # the last of the nearest
         pairs = torch.stack([probes.expand(*batch_shape, -1, -1), x[neighbors.movedim(0, -1)]], -2).flatten(-3, -2)
         distances = _distances(kernel, pairs, batch_shape)
-        self._cache.update(x=x, snapshot=self.snapshot.clone(), search=search, pairs=pairs, distances=distances)
+        self._cache.update(
+            x=x, snapshot=self.snapshot.clone(), search=search, pairs=pairs, distances=distances, calls=0
+        )
 
 
 def _flat_parameters(kernel: Kernel) -> Tensor:

@@ -1,12 +1,16 @@
 """The neighbours of points among a GP's training rows, and the GP conditioned on them."""
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.metric import stationary_inputs
-from ..linalg.kernel_matrices import dense_float64
+from ..kernels.terms import Term, covariance_of_terms
 from ..linalg.neighbors import NeighborSearch, Projection, row_order
 from ..linalg.vecchia import condition_last
 from ..nn.field import sharing_field_values
@@ -41,7 +45,7 @@ class Neighborhoods:
     def of_rows(self, index: Tensor, count: int) -> Tensor:
         """Among the rows that come earlier in the random order, for ``m`` of the rows themselves."""
         positions = self.positions[index.cpu().numpy()]
-        return self._indices([search.neighbors(search.points[positions], count, positions) for search in self.searches])
+        return self._indices([search.earlier_neighbors(positions, count) for search in self.searches])
 
     def _indices(self, members: list[np.ndarray]) -> Tensor:
         positions = np.stack(members, 1).reshape(len(members[0]), *self.batch_shape, -1)
@@ -60,20 +64,49 @@ def embed(kernel: Kernel, x: Tensor, batch_shape: torch.Size) -> np.ndarray:
 
 def gather(values: Tensor, index: Tensor) -> Tensor:
     """From values ``batch_shape x n``, each member's own at ``index``, ``m x batch_shape x k``."""
-    values = values.expand(*index.shape[1:-1], -1)
-    members = torch.arange(values.shape[:-1].numel(), device=index.device).view(*values.shape[:-1], 1)
-    return values.reshape(-1, values.size(-1))[members, index]
+    return _gather_rows(values.unsqueeze(-1), index % values.size(-1))[..., 0]
 
 
-def condition_on_neighbors(model: nn.Module, x: Tensor, y: Tensor, noise: Tensor, index: Tensor) -> tuple[Tensor, ...]:
-    """The latent mean and variance at the last row of each ``x``, ``m x batch_shape x (k + 1) x d``, in float64.
+def _gather_rows(rows: Tensor, index: Tensor) -> Tensor:
+    *batch_shape, size, width = rows.shape
+    index = index + size * torch.arange(math.prod(batch_shape), device=index.device).view(*batch_shape, 1)
+    return rows.reshape(-1, width).index_select(0, index.flatten()).view(*index.shape, width)
 
-    :param y: The targets of the other ``k`` rows, which have this ``noise`` and this ``index``.
+
+def distinct(index: Tensor) -> tuple[Tensor, Tensor]:
+    """Each member's distinct rows, ``batch_shape x N``, and the place among them of each entry of ``index``.
+
+    >>> distinct(torch.tensor([[7, 3], [3, 9]]))
+    (tensor([3, 7, 9]), tensor([[1, 0],
+            [0, 2]]))
     """
-    prior = model.forward(x)
-    covariance = dense_float64(prior.lazy_covariance_matrix)
-    shift, variance = condition_last(covariance, noise, y - prior.loc[..., :-1], index >= 0)
-    return prior.loc[..., -1] + shift, variance.clamp_min(0)
+    ordered, order = index.movedim(0, -2).flatten(-2).sort()
+    ranks = (ordered.diff(prepend=ordered[..., :1]) > 0).cumsum(-1)
+    rows = ordered.new_zeros(*ordered.shape[:-1], int(ranks.max()) + 1).scatter_(-1, ranks, ordered)
+    return rows, ranks.scatter(-1, order, ranks).unflatten(-1, (len(index), -1)).movedim(-2, 0)
+
+
+class RowPrior(NamedTuple):
+    """All that a GP's prior needs of each of some rows: its ``mean``, ``... x n x 1``, and its kernel's terms."""
+
+    mean: Tensor
+    terms: list[Term]
+
+    def map(self, function: Callable[..., Tensor], *others: "RowPrior") -> "RowPrior":
+        """Apply ``function`` to each tensor of this prior, with those of the ``others`` as further arguments."""
+        terms = zip(self.terms, *(other.terms for other in others), strict=True)
+        mean = function(self.mean, *(other.mean for other in others))
+        return RowPrior(mean, [term.map(function, *rest) for term, *rest in terms])
+
+    def take(self, index: Tensor) -> "RowPrior":
+        """Each member's rows at ``index``, ``m x batch_shape x k``, which is not negative."""
+        return self.map(lambda rows: _gather_rows(rows, index))
+
+    def of_last(self, y: Tensor, noise: Tensor, is_observed: Tensor) -> tuple[Tensor, Tensor]:
+        """The latent mean and variance at the last row, in float64, given noisy values ``y`` of the others."""
+        mean = self.mean[..., 0]
+        shift, variance = condition_last(covariance_of_terms(self.terms), noise, y - mean[..., :-1], is_observed)
+        return mean[..., -1] + shift, variance.clamp_min(0)
 
 
 class Transient(dict):

@@ -12,10 +12,10 @@ from ..linalg.dense import Conditional, join
 from ..linalg.kernel_matrices import dense_float64
 from ..linalg.moments import Moments
 from ..nn.field import sharing_field_values
-from .neighborhoods import Neighborhoods, Transient, condition_on_neighbors, gather
+from .neighborhoods import CHUNK_ROWS, Neighborhoods, RowPrior, Transient, distinct, gather
 from .posterior import Posterior
 
-CHUNK_ENTRIES = 2**19  # of the small covariance matrices together, so that they stay in the processor's cache
+CHUNK_ENTRIES = 2**17  # of the small covariance matrices together, so that they stay in the processor's cache
 MAX_JOINT_ROWS = 3072
 
 
@@ -46,14 +46,34 @@ class NeighborPosterior(Posterior):
         self._cache.clear()
         super()._load_from_state_dict(*args, **kwargs)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._cache.pop("prior", None)
+        return super()._apply(*args, **kwargs)
+
+    @sharing_field_values()
+    def _prior(self, x: Tensor) -> RowPrior:
+        return self.model.row_prior(x)
+
+    def _known_prior(self, index: Tensor) -> tuple[RowPrior, Tensor]:
+        """The prior at training rows that include those of ``index``, and the places of those among them."""
+        index = index.clamp_min(0)
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters()):
+            rows, places = distinct(index)
+            return self._prior(self.x[rows]), places
+        if "prior" not in self._cache:
+            first, *rest = map(self._prior, self.x.detach().split(CHUNK_ROWS))
+            self._cache["prior"] = first.map(lambda *parts: torch.cat(parts, -2).detach(), *rest)
+        return self._cache["prior"], index
+
     def _marginals(self, x: Tensor, index: Tensor) -> tuple[Tensor, ...]:
         """The mean and the variance of ``m x d`` points with these neighbours: ``m x batch_shape``."""
+        (known, places), own = self._known_prior(index), self._prior(x)
+        y, noise = gather(self.y, index), gather(self.noise, index)
         size, results = max(CHUNK_ENTRIES // (index[0].numel() * index.size(-1)), 1), []
-        for points, rows in zip(x.split(size), index.split(size), strict=True):
-            together = join([self.x[rows], points.view(len(points), *[1] * self.y.dim(), -1)])
-            with sharing_field_values():
-                y, noise = gather(self.y, rows), gather(self.noise, rows)
-                results.append(condition_on_neighbors(self.model, together, y, noise, rows))
+        for chunk in torch.arange(len(x), device=x.device).split(size):
+            last = own.take(chunk.view(-1, *[1] * self.y.dim()))
+            prior = known.take(places[chunk]).map(lambda *parts: join(parts), last)
+            results.append(prior.of_last(y[chunk], noise[chunk], index[chunk] >= 0))
         return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
     def forward(self, *inputs: Tensor) -> Moments:

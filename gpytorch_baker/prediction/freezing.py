@@ -25,7 +25,12 @@ MAX_BYTES_FOR_ONE_USE = 2**28
 
 
 def freeze(
-    model: nn.Module, likelihood: Likelihood | None = None, *, num_draws: int | None = None, seed: int = 0
+    model: nn.Module,
+    likelihood: Likelihood | None = None,
+    *,
+    num_draws: int | None = None,
+    seed: int = 0,
+    stratified: bool = False,
 ) -> Frozen:
     """Copy ``model`` under ``num_draws`` fixed draws, and factorize each once. The model itself is not touched.
 
@@ -34,6 +39,8 @@ def freeze(
     :param likelihood: Default: the model's own ``likelihood``, if it has one.
     :param num_draws: Default: all stored sets of batch-norm statistics; else 32; and 1 if nothing is random.
     :param seed: The same seed gives the same frequencies. Batch-norm statistics are taken in their stored order.
+    :param stratified: Draw the frequencies as a Latin hypercube, and not independently. That lowers the Monte-Carlo
+        error of the mixture, but fewer draws are then no subset of more.
 
     >>> from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
     >>> model = BatchNormExtractor.mlp(3, num_features=1)
@@ -43,10 +50,12 @@ def freeze(
     >>> torch.autograd.grad(variance.sum(), x)[0].shape
     torch.Size([5, 3])
     """
-    return _freeze(model, likelihood, num_draws, seed, settings.max_frozen_bytes.value())
+    return _freeze(model, likelihood, num_draws, seed, settings.max_frozen_bytes.value(), stratified)
 
 
-def _freeze(model: nn.Module, likelihood: Any, num_draws: int | None, seed: int, max_bytes: float) -> Frozen:
+def _freeze(
+    model: nn.Module, likelihood: Any, num_draws: int | None, seed: int, max_bytes: float, stratified: bool = False
+) -> Frozen:
     random_modules(model)  # raises unless it is a module
     if likelihood is not None and not isinstance(likelihood, Likelihood):
         raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
@@ -58,7 +67,7 @@ def _freeze(model: nn.Module, likelihood: Any, num_draws: int | None, seed: int,
     with torch.inference_mode(False), torch.no_grad(), full_precision():
         model, likelihood = both = held_copy(both)
         complete_strategies(model)
-        copies = DrawSet(both, num_draws, seed).copies()
+        copies = DrawSet(both, num_draws, seed, stratified).copies()
         if likelihood is not None and random_modules(likelihood):
             copies = iter(pairs := list(copies))
             likelihood = nn.ModuleList(pair[1] for pair in pairs)
