@@ -66,7 +66,7 @@ def test_the_fused_features_against_the_four_waves(batch_shape, monkeypatch):
     angles = parts[0] @ parts[1].mT
     expected = torch.cat([parts[2] * angles.cos().mean(0), parts[2] * angles.sin().mean(0)], -1)
     assert_close(fourier.fourier_features(*parts), expected)
-    assert torch.autograd.gradcheck(fourier.fourier_features, parts)
+    assert torch.autograd.gradcheck(fourier.fourier_features, parts, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(fourier.fourier_features, parts)
 
 
@@ -154,3 +154,23 @@ def test_stratified_draws_lower_the_error_of_the_mixture():
     variances = {stratified: values.var(0) for stratified, values in means.items()}
     assert variances[True].sum() < variances[False].sum() / 4
     assert ((means[True] - means[False]).mean(0).abs() < 4 * (sum(variances.values()) / 20).sqrt()).all()
+
+
+def test_a_neighbour_models_prediction_has_second_derivatives():
+    x, y = toy(dtype=torch.float64)
+    frozen = freeze(
+        NearestNeighborGP(x[2:], y[2:], GaussianLikelihood(), stock.MaternKernel(), num_neighbors=2).double()
+    )
+    assert torch.autograd.gradcheck(frozen, x[:2].requires_grad_(), check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(frozen, x[:2].requires_grad_())
+
+
+def test_float32_inputs_far_from_zero_keep_the_gradient():
+    (x, y), gradients = toy(), []
+    for dtype in (torch.float32, torch.float64):
+        model = NearestNeighborGP((x + 1e5).to(dtype), y.to(dtype), GaussianLikelihood(), stock.MaternKernel()).to(
+            dtype
+        )
+        VecchiaMarginalLogLikelihood(model.likelihood, model)().backward()
+        gradients.append(model.covar_module.raw_lengthscale.grad.float())
+    assert_close(*gradients, rtol=1e-3, atol=0)

@@ -134,3 +134,18 @@ def test_the_covariance_is_that_of_the_samples(route, num_targets):
     samples = np.stack([estimator.sample_y(new, 64, seed, observed=False) for seed in range(30)])
     deviations = torch.tensor(samples - estimator.predict(new)[..., None]).movedim(1, -2)
     assert_mean_near(deviations @ deviations.mT / 64, torch.tensor(estimator.predict_covariance(new)))
+
+
+def test_new_weights_count_in_the_units_of_the_fits():
+    (x, y), new = waves(40), np.array([[4.5, 1.0]])
+    results = [
+        quick().fit(x, y, np.full(40, unit)).partial_fit(new, [20.0], [unit]).predict(new)
+        for unit in (1, 2**-10, 2**10)
+    ]
+    assert_allclose(results[1:], results[:1] * 2, rtol=1e-6)
+
+
+def test_known_noise_on_neighbours_with_a_stock_kernel_and_in_a_warm_start():
+    x, y = waves(40)
+    estimator = quick(kernel=MaternKernel(), route="neighbors", warm_start=True)
+    assert estimator.fit(x, y, noise=0.04).fit(x, y, noise=0.04).score(x, y) > 0.9

@@ -129,3 +129,10 @@ def test_models_without_paths():
     ]:
         with pytest.raises(TypeError, match=message):
             freeze(model).sample_paths(2)
+
+
+def test_an_update_in_inference_mode_leaves_the_prediction_differentiable():
+    frozen = freeze(fitted("exact, warped").model, num_draws=2)
+    with torch.inference_mode():
+        frozen.update(X[:2] + 0.1, X[:2, 0] + 0.1)
+    assert torch.autograd.gradcheck(frozen, X[2:4].clone().requires_grad_())

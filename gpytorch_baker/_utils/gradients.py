@@ -1,6 +1,7 @@
 """Gradients that are summed piece by piece, so that no piece's graph has to be kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,14 @@ class GradientSum:
     def attach(self, value: Tensor) -> Tensor:
         """The scalar ``value``, with the summed gradients added to its own. There are no second derivatives."""
         return value + sum(((leaf - leaf.detach()) * total).sum().to(value) for leaf, total in self.totals.items())
+
+
+def differentiable_gradients(plain: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor | None]:
+    """Autograd's gradients of ``plain(*inputs)``, for a hand-written ``backward`` that must be differentiated again."""
+    inputs = [part.view_as(part) for part in inputs]  # so that a tensor that is given twice gets two gradients
+    live = [part for part in inputs if part.requires_grad]
+    found = iter(torch.autograd.grad(plain(*inputs), live, upstream, create_graph=True, allow_unused=True))
+    return [next(found) if part.requires_grad else None for part in inputs]
 
 
 def leaves_of(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -42,13 +42,7 @@ def state_fingerprint(model: nn.Module) -> int:
     data += [attributes.get("noise") for attributes, *_ in tables]
     versions = [(id(tensor), version_of(tensor)) for tensor in data if isinstance(tensor, Tensor)]
     state = (tensor for _, *stored in tables for table in stored for tensor in table.values() if tensor is not None)
-    return hash((*map(_checksum, state), *versions))
-
-
-def _checksum(tensor: Tensor) -> int:
-    if tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in (torch.float32, torch.float64):
-        return zlib.crc32(tensor.numpy(force=True).ravel())
-    return fingerprint([tensor])
+    return hash((fingerprint(state), *versions))
 
 
 def location_and_spread(x: Tensor) -> tuple[Tensor, Tensor]:

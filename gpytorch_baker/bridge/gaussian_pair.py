@@ -24,12 +24,6 @@ def _draw(loc: Tensor, raw_scale: Tensor, slope: Tensor, noise: Tensor, dim: int
     return pairs
 
 
-def _times(temporary: Tensor, other: Tensor) -> Tensor:
-    """In place where that is allowed. Fresh memory of this size takes longer to get than the product does."""
-    is_free = not torch.is_grad_enabled() and other.dim() <= temporary.dim()
-    return temporary.mul_(other) if is_free else temporary * other
-
-
 class _Draw(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loc: Tensor, raw_scale: Tensor, slope: Tensor, noise: Tensor, dim: int) -> Tensor:
@@ -40,9 +34,9 @@ class _Draw(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         raw_scale, slope, noise = ctx.saved_tensors
-        scaled = _times(raw_scale.exp(), grad)
+        scaled = grad * raw_scale.exp()
         grad_slope = scaled.select(ctx.dim, 1) * noise.select(ctx.dim, 0)
-        grad_scale = _times(scaled, noise)
+        grad_scale = scaled * noise
         grad_scale.select(ctx.dim, 1).addcmul_(grad_slope, slope)
         return grad, grad_scale, grad_slope, None, None
 
@@ -64,8 +58,8 @@ class KL(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         loc, raw_scale, slope = ctx.saved_tensors
         grad = grad[(..., *[None] * -ctx.dim)]
-        scaled = _times((2 * raw_scale).exp_(), grad)
+        scaled = (2 * raw_scale).exp_() * grad
         grad_slope = scaled.select(ctx.dim, 1) * slope
-        grad_scale = scaled - grad if torch.is_grad_enabled() else scaled.sub_(grad)
+        grad_scale = scaled - grad
         grad_scale.select(ctx.dim, 1).addcmul_(grad_slope, slope)
         return loc * grad, grad_scale, grad_slope, None

@@ -95,7 +95,10 @@ class _GP(Incremental):
             return learner
         if route == "neighbors" or (self.kernel is None and rows.size > DenseRegression.batch_size):
             return Neighbors(rows, parts, is_dense=route == "dense")
-        return DenseRegression(rows, *parts)
+        exact = DenseRegression(rows, *parts)
+        if self.kernel is None:
+            exact.learning_rate = DenseSites.learning_rate
+        return exact
 
     def _continued(self, rows: Rows, route: str, likelihood: Any, sites: Sites | None) -> Learner:
         """A learner with copies of the fitted parts."""

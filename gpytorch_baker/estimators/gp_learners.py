@@ -163,6 +163,7 @@ class Neighbors(OnNeighbors, DenseRegression):
         self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
         if is_dense:
             self.route, self.num_draws, self.uses_medians = Dense.route, Dense.num_draws, False
+        self.begin_stage(rows)
 
     def begin_stage(self, rows: Rows, is_final: bool = False) -> None:
         rows = rows.to(self.device)

@@ -23,7 +23,7 @@ def importances(predictor: Predictor, num_columns: int) -> np.ndarray:
     rows, effects = encoding.rows[:NUM_ROWS], np.zeros(num_columns)
 
     def predictions(features: Tensor) -> Tensor:
-        latent = Moments(*predictor.outputs(predictor.run, features)[:2])
+        latent = Moments(*predictor.outputs(predictor.raw_outputs, features)[:2])
         if predictor.targets is not None:
             return latent.mean.mean(0)
         return observations_of(predictor.likelihood, latent).approximate_log_probs().exp().mean(0)

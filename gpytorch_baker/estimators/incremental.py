@@ -16,6 +16,7 @@ from .units import Units
 
 class Incremental(Estimator):
     warm_start = False  # release 0.2 had none
+    _weight_unit = 1.0  # the sample_weight that the fit counted as one observation
 
     def _continues(self) -> bool:
         return bool(self.warm_start) and self.__sklearn_is_fitted__()
@@ -34,9 +35,12 @@ class Incremental(Estimator):
         return classes, getattr(self, "n_outputs_", None)
 
     def _rows(self, x: np.ndarray, data: Targets, table: Table | None) -> tuple[Rows, Encoding | None, Units | None]:
-        if not self._continues():
-            return super()._rows(x, data, table)
-        return self._encoded(x, data, self._repeats()), self._predictor.inputs, self._predictor.targets
+        if self._continues():
+            found = self._encoded(x, data, self._repeats()), self._predictor.inputs, self._predictor.targets
+        else:
+            found = super()._rows(x, data, table)
+        self._weight_unit = float(data.weight.sum() / found[0].weight.sum())
+        return found
 
     def _encoded(self, x: np.ndarray, data: Targets, repeats: str | None) -> Rows:
         """In the encoding and the units of the fit."""
@@ -57,5 +61,7 @@ class Incremental(Estimator):
     def _add(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Any:
         x = self._inputs(X)
         with cpu_by_default(), torch.inference_mode(False):
-            self._predictor.add(self._encoded(x, self._further_targets(x, y, sample_weight, noise), None))
+            data = self._further_targets(x, y, sample_weight, noise)
+            data = data if sample_weight is None else data._replace(weight=data.weight / self._weight_unit)
+            self._predictor.add(self._encoded(x, data, None))
         return self

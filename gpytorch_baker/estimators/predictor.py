@@ -210,7 +210,8 @@ class Predictor:
         latent = outputs_last(prediction)
         return Outputs(*latent[:2], torch.zeros(()) if self.noise_model is None else noise_of(prediction))
 
-    def _quick_run(self, features: Tensor) -> Outputs:
+    def raw_outputs(self, features: Tensor) -> Outputs:
+        """What :meth:`run` gives, under all draws at once where that is possible."""
         stacked = self.stacked
         return self._read(self.run(features)) if stacked is None else stacked(features)
 
@@ -249,7 +250,7 @@ class Predictor:
         self, batches: Iterable[np.ndarray], known_noise: Callable[[int], Tensor | None] = lambda _: None
     ) -> Prediction:
         """:param known_noise: From the number of rows to their noise variances, ``n x T``, in the targets' units."""
-        pieces = [self._outputs_at(self._quick_run, x, self.features(x)) for x in map(self.tensor, batches)]
+        pieces = [self._outputs_at(self.raw_outputs, x, self.features(x)) for x in map(self.tensor, batches)]
         outputs = Outputs(*(torch.cat(parts, 1) for parts in zip(*pieces, strict=True)))
         return Prediction(self._observations(outputs, known_noise(outputs.mean.size(1))))
 

@@ -26,7 +26,7 @@ class StackedDraws:
     """Gives what ``frozen.predict`` does. Its tensors begin with the dimensions of the draws and of the outputs."""
 
     def __init__(self, frozen: Frozen) -> None:
-        self.conditionals = [posterior.conditional for posterior in frozen.posteriors]  # type: ignore[attr-defined]
+        self.conditionals: list[Any] = [posterior.conditional for posterior in frozen.posteriors]
         copies = _copies(frozen)
         both = replicate(copies[-1], share_tensors=True)
         self.model, self.has_noise_field = both[0], isinstance(both[1], HeteroskedasticLikelihood)
@@ -93,4 +93,5 @@ def _copies(frozen: Frozen) -> list[Any]:
     noises: Any = (
         frozen.likelihood if isinstance(frozen.likelihood, nn.ModuleList) else [frozen.likelihood] * frozen.num_draws
     )
-    return [nn.ModuleList([posterior.model, noise]) for posterior, noise in zip(frozen.posteriors, noises, strict=True)]
+    models: list[Any] = [posterior.model for posterior in frozen.posteriors]
+    return [nn.ModuleList(pair) for pair in zip(models, noises, strict=True)]

@@ -22,8 +22,9 @@ class MaternKernel(gpytorch.kernels.MaternKernel):
         if diag or params.get("last_dim_is_batch") or is_traced(x1) or (is_differentiated and not self.training):
             return super().forward(x1, x2, diag=diag, **params)
         is_square = x1 is x2 or (not is_differentiated and torch.equal(x1, x2))
-        first, zero = scaled_inputs(self, x1), x1.new_zeros(1, 1)
-        return matern_matrix(self.nu, first, first if is_square else scaled_inputs(self, x2), zero, zero)
+        centre, zero = x1.detach().mean(-2, keepdim=True), x1.new_zeros(1, 1)
+        first = scaled_inputs(self, x1 - centre)
+        return matern_matrix(self.nu, first, first if is_square else scaled_inputs(self, x2 - centre), zero, zero)
 
 
 def scaled_inputs(kernel: gpytorch.kernels.MaternKernel, x: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:
     if inherits(kernel, MonotoneInputKernel, "forward"):
         return terms_of(kernel.base_kernel, kernel.map(x))
     if any(inherits(kernel, kind, "forward") for kind in (MaternKernel, gpytorch.kernels.MaternKernel)):
-        return [Term.of(float(kernel.nu), scaled_inputs(kernel, x))]
+        return [Term.of(float(kernel.nu), scaled_inputs(kernel, x.double()))]  # x may lie far from zero
     return [Term.of(kernel, x)]
 
 

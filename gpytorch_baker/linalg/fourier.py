@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._utils.host import is_traced, is_transformed
 
@@ -22,9 +23,13 @@ def fourier_features(x: Tensor, frequencies: Tensor, weights: Tensor | float) ->
     if not second:
         return _waves(angles, weights)
     beats = x @ ((first - second[0]) / 2).mT
-    if is_traced(x) or is_transformed() or angles.numel() < MIN_FUSED_ENTRIES:
+    if is_traced(x) or is_transformed() or angles.numel() < MIN_FUSED_ENTRIES or _has_tangent(angles, weights):
         return _waves(angles, weights * beats.cos())
     return _Waves.apply(angles, beats, weights if isinstance(weights, Tensor) else angles.new_tensor(weights))
+
+
+def _has_tangent(*values: Tensor | float) -> bool:
+    return any(isinstance(value, Tensor) and unpack_dual(value).tangent is not None for value in values)
 
 
 def _waves(angles: Tensor, envelope: Tensor | float) -> Tensor:

@@ -1,18 +1,19 @@
 """A Matern matrix with an amplitude for each row, in few passes over its entries."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from .._utils.gradients import differentiable_gradients
 
 
 def matern_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor) -> Tensor:
     r""":math:`e^{g_i} \, p_\nu(r_{ij}) \, e^{-r_{ij}} \, e^{h_j}` for :math:`r_{ij} = |a_i - b_j|`: ``... x n x m``.
 
-    The polynomials of 1/2, 3/2 and 5/2 are :math:`1`, :math:`1 + r` and :math:`1 + r + r^2 / 3`. There are no second
-    derivatives.
+    The polynomials of 1/2, 3/2 and 5/2 are :math:`1`, :math:`1 + r` and :math:`1 + r + r^2 / 3`.
 
     :param log_a: :math:`g`, ``... x n x 1``. It broadcasts, as does ``log_b``.
 
@@ -23,10 +24,15 @@ def matern_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor)
     return _Matern.apply(nu, a, b, log_a, log_b)
 
 
+def _plain_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor) -> Tensor:
+    r = (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1).clamp_min(1e-30).sqrt()
+    return (1 + (nu > 1) * r + (nu > 2) * r.square() / 3) * (log_a + log_b.mT - r).exp()
+
+
 class _Matern(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor) -> Tensor:
-        is_square, centre = a is b, a.mean(-2, keepdim=True)
+        inputs, is_square, centre = (a, b, log_a, log_b), a is b, a.mean(-2, keepdim=True)
         a = a - centre
         b = a if is_square else b - centre
         r = torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist")
@@ -44,18 +50,19 @@ class _Matern(torch.autograd.Function):
         else:
             slope = torch.addcmul(decay, decay, r)
             value = torch.addcmul(slope, r.square_(), decay, value=1 / 3, out=r)
-        ctx.save_for_backward(a, b, value, slope)
-        ctx.factor = 1 / 3 if nu == 2.5 else 1.0
+        ctx.save_for_backward(a, b, value, slope, *inputs)
+        ctx.nu, ctx.factor = nu, 1 / 3 if nu == 2.5 else 1.0
         return value
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        a, b, value, slope = ctx.saved_tensors
+        a, b, value, slope, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *differentiable_gradients(functools.partial(_plain_matrix, ctx.nu), inputs, gradient)
         pull = gradient * slope
         of_a = (pull @ b).addcmul_(pull.sum(-1, keepdim=True), a, value=-1).mul_(ctx.factor)
         of_b = (pull.mT @ a).addcmul_(pull.sum(-2).unsqueeze(-1), b, value=-1).mul_(ctx.factor)
         if not any(ctx.needs_input_grad[3:]):
             return None, of_a, of_b, None, None
-        torch.mul(gradient, value, out=pull)
+        pull = gradient * value
         return None, of_a, of_b, pull.sum(-1, keepdim=True), pull.sum(-2).unsqueeze(-1)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from .._utils.gradients import differentiable_gradients
 
 UNOBSERVED = 1e30  # a noise variance at which a value has no effect
 
@@ -25,6 +26,12 @@ def condition_last(covariance: Tensor, noise: Tensor, residual: Tensor, is_obser
     return _ConditionLast.apply(covariance.double().expand(*noise.shape[:-1], -1, -1), noise, residual)
 
 
+def _plain(covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    cross = covariance[..., -1, :-1]
+    weights = torch.linalg.solve(covariance[..., :-1, :-1] + noise.diag_embed(), cross.unsqueeze(-1))[..., 0]
+    return (weights * residual).sum(-1), covariance[..., -1, -1] - (weights * cross).sum(-1)
+
+
 class _ConditionLast(torch.autograd.Function):
     """Both results are quadratic forms in the covariance, so their gradient is one outer product."""
 
@@ -35,13 +42,17 @@ class _ConditionLast(torch.autograd.Function):
         factor = psd_safe_cholesky(total.mT)  # it is symmetric, and LAPACK reads columns
         white = torch.linalg.solve_triangular(factor, torch.stack([cross, residual], -1), upper=False)
         if any(ctx.needs_input_grad):
-            ctx.save_for_backward(torch.linalg.solve_triangular(factor.mT, white, upper=True))
+            ctx.save_for_backward(
+                torch.linalg.solve_triangular(factor.mT, white, upper=True), covariance, noise, residual
+            )
         return white.prod(-1).sum(-1), covariance[..., -1, -1] - white[..., 0].square().sum(-1)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, of_shift: Tensor, of_variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        weights, alpha = ctx.saved_tensors[0].unbind(-1)
+    def backward(ctx: Any, of_shift: Tensor, of_variance: Tensor) -> tuple[Tensor | None, ...]:
+        solved, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return tuple(differentiable_gradients(_plain, inputs, (of_shift, of_variance)))
+        weights, alpha = solved.unbind(-1)
         left = torch.nn.functional.pad(-weights, (0, 1), value=1.0)
         right = of_variance.unsqueeze(-1) * left + of_shift.unsqueeze(-1) * torch.nn.functional.pad(alpha, (0, 1))
         return left.unsqueeze(-1) * right.unsqueeze(-2), (left * right)[..., :-1], of_shift.unsqueeze(-1) * weights

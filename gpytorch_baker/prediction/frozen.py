@@ -186,12 +186,14 @@ class Frozen(nn.Module):
         y = observations.as_outputs("y", check_tensor("y", y))
         self.condition(inputs, y, observations.noise.expand(*latent.mean.shape, -1))
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     @full_precision()
     def condition(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> None:
         """:meth:`update`, for targets ``... x n x T`` and the noise's covariances ``K x ... x n x T x T``."""
         if not (noise.diagonal(dim1=-1, dim2=-2) > 0).all():
             raise ValueError("noise must be positive. Give exact values a small one.")
+        inputs, y, noise = tuple(x.clone() for x in inputs), y.clone(), noise.clone()  # a posterior may keep them
         each: Any = list(zip(self.posteriors, self._posterior_inputs(inputs), noise, strict=True))
         # Draws that share a posterior go on sharing it if their rows and their noise are the same too.
         keys = [(one, id(rows), 0 if torch.equal(own, noise[0]) else k) for k, (one, rows, own) in enumerate(each)]
