@@ -93,9 +93,9 @@ def problem_named(name: str) -> Problem:
     return campaign(name)
 
 
-def stock_matern(X: Tensor, Y: Tensor) -> SingleTaskGP:
-    """BaKerGP without its field."""
-    return SingleTaskGP(X, Y, covar_module=get_covar_module_with_dim_scaled_prior(X.size(-1), use_rbf_kernel=False))
+def stock_matern(X: Tensor, Y: Tensor, **options: Any) -> SingleTaskGP:
+    kernel = get_covar_module_with_dim_scaled_prior(X.size(-1), use_rbf_kernel=False)
+    return SingleTaskGP(X, Y, covar_module=kernel, **options)
 
 
 def stock_warp(X: Tensor, Y: Tensor) -> SingleTaskGP:
@@ -111,10 +111,11 @@ SURROGATES: dict[str, Callable[..., SingleTaskGP]] = {
     "SingleTaskGP, Warp": stock_warp,
     "BaKerGP": BaKerGP,
     "BaKerGP, heteroskedastic": functools.partial(BaKerGP, heteroskedastic=True),
+    "BaKerGP, no warp": lambda X, Y: stock_matern(X, Y, likelihood=BaKerGP(X, Y).likelihood),
     "DKLBNGP": DKLBNGP,
 }
 RANKED = list(SURROGATES)[:4]
-ONLY_ON = {"BaKerGP, heteroskedastic": ("noisy2",), "DKLBNGP": ("hartmann3", "chirp2")}
+ONLY_ON = {"BaKerGP, heteroskedastic": ("noisy2",), "BaKerGP, no warp": NAMES[:3], "DKLBNGP": ("hartmann3", "chirp2")}
 
 
 def unit_cube(num_dims: int) -> Tensor:
