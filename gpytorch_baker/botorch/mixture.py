@@ -1,6 +1,8 @@
 """BoTorch's model interface, for a GP that is trained on one draw per step and predicts with K."""
 
 import copy
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -53,6 +55,7 @@ class MixtureGP(SingleTaskGP):
     """
 
     num_draws: int
+    fit_defaults: Mapping[str, Any] = {}  # for fit_over_draws
     _is_ensemble = True
     _cache = _Cache()
 
@@ -69,7 +72,7 @@ class MixtureGP(SingleTaskGP):
 
     def custom_fit(self, mll: MarginalLogLikelihood, **options: Any) -> MarginalLogLikelihood:
         """What ``fit_gpytorch_mll`` calls: its usual routine, with :func:`fit_over_draws` as the default optimizer."""
-        return _fit_fallback(mll, **{"optimizer": fit_over_draws, **options})
+        return _fit_fallback(mll, **{"optimizer": functools.partial(fit_over_draws, **self.fit_defaults), **options})
 
     def posterior(  # type: ignore[override]
         self,
@@ -178,8 +181,11 @@ class MixtureGP(SingleTaskGP):
             raise ValueError(f"idcs must be some of the {self.num_outputs} outputs, but got {idcs}.")
         model = replicate(self)
         if self.num_outputs > 1:
-            keep_outputs(model, idcs)
+            model._keep_outputs(idcs)
         return model
+
+    def _keep_outputs(self, indices: list[int]) -> None:
+        self._num_outputs, self._aug_batch_shape = len(indices), keep_outputs(self, self._aug_batch_shape, indices)
 
     def moment_matched(self) -> MomentMatched:
         """A model of one Gaussian with the mixture's mean and covariance, for what takes no ensemble.

@@ -1,6 +1,5 @@
 """The two surrogates."""
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from gpytorch.means import Mean
-from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.priors import LogNormalPrior, NormalPrior
 from torch import Tensor, nn
 
@@ -26,13 +24,13 @@ from ..likelihoods import HeteroskedasticLikelihood
 from ..models.dklbn import check_extractor
 from ..nn import BatchNormExtractor, collect_statistics
 from .algebra import batched_bridges
-from .fit import fit_over_draws
 from .mixture import MixtureGP
 
 NUM_DRAWS = 16
 MAX_BATCH_SIZE = 64
 WIDTH = 32
 NUM_PAIRS = 8
+DEFAULT_FIT = {"step_limit": 30, "lr": 0.25}  # enough for the few parameters of the default kernel
 
 
 class BaKerGP(MixtureGP):
@@ -43,7 +41,7 @@ class BaKerGP(MixtureGP):
     Fit it with ``fit_gpytorch_mll``. Acquisition functions average over the draws, which stay fixed until the model is
     trained again or given to :func:`~gpytorch_baker.redraw`. The other arguments are those of ``SingleTaskGP``.
 
-    :param likelihood: Default: Gaussian, with a wider prior on the noise than BoTorch's and a lower bound of 1e-6.
+    :param likelihood: Default: BoTorch's. With the default kernel its prior on the noise is wider, down to 1e-6.
     :param covar_module: Default: a :class:`~gpytorch_baker.kernels.WarpedBaKerKernel` around a Matern-5/2 kernel with
         BoTorch's lengthscale prior, and a Normal prior that holds the warp near the identity. Your own needs the
         ``batch_shape`` of the data, followed by the number of outputs if there are several. Unless
@@ -84,9 +82,9 @@ class BaKerGP(MixtureGP):
         with torch.no_grad():
             x = self.transform_inputs(self.train_inputs[0])
         if covar_module is None:
-            self.covar_module = _warped_matern(x, self._aug_batch_shape)
-        if likelihood is None and train_Yvar is None:
-            self.likelihood = _gaussian(self._aug_batch_shape).to(x)
+            self.covar_module, self.fit_defaults = _warped_matern(x, self._aug_batch_shape), dict(DEFAULT_FIT)
+            if likelihood is None and train_Yvar is None:
+                self.likelihood = _gaussian(self._aug_batch_shape).to(x)
         if heteroskedastic:
             self.likelihood = _noise_field(x, self._aug_batch_shape, self.likelihood)
         _check_draws(self, self._aug_batch_shape)
@@ -94,12 +92,6 @@ class BaKerGP(MixtureGP):
             _start(covar_module, x, self.train_targets)
         if amplitude:
             self.covar_module = _modulated(self.covar_module, x, self._aug_batch_shape)
-
-    def custom_fit(self, mll: MarginalLogLikelihood, **options: Any) -> MarginalLogLikelihood:
-        """Fewer and longer steps than :func:`fit_over_draws` takes by default, which suit these few parameters."""
-        return super().custom_fit(
-            mll, **{"optimizer": functools.partial(fit_over_draws, step_limit=30, lr=0.25)} | options
-        )
 
 
 class DKLBNGP(MixtureGP):

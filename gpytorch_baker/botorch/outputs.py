@@ -14,9 +14,8 @@ from ..bridge import Bridge
 from ..nn import BaKerField
 
 
-def keep_outputs(model: Any, indices: list[int]) -> None:
-    """Cut down a copy of a model with several outputs. They are the last batch dimension, and one output has none."""
-    batch_shape = model._aug_batch_shape
+def keep_outputs(model: Any, batch_shape: torch.Size, indices: list[int]) -> torch.Size:
+    """Cut down a copy of a model whose outputs end its ``batch_shape``. Returns the batch shape that is left."""
     index = indices if len(indices) > 1 else indices[0]
     kept = torch.empty(batch_shape)[..., index].shape
     for part in model.modules():
@@ -37,7 +36,6 @@ def keep_outputs(model: Any, indices: list[int]) -> None:
     def of_inputs(x: torch.Tensor) -> torch.Tensor:
         return x.expand(torch.broadcast_shapes(x.shape[:-2], batch_shape) + x.shape[-2:])[..., index, :, :]
 
-    model._num_outputs, model._aug_batch_shape = len(indices), kept
     model.set_train_data(of_inputs(model.train_inputs[0]), model.train_targets[..., index, :], strict=False)
     if model._original_train_inputs is not None:
         model._original_train_inputs = of_inputs(model._original_train_inputs)
@@ -45,3 +43,4 @@ def keep_outputs(model: Any, indices: list[int]) -> None:
         model.likelihood.noise_covar.noise = model.likelihood.noise_covar.noise[..., index, :]
     if hasattr(model, "outcome_transform"):
         model.outcome_transform = model.outcome_transform.subset_output(indices)
+    return kept

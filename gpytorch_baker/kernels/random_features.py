@@ -80,7 +80,7 @@ class RandomFeatures:
             return base.called(kernel.map(x))
         if inherits(kernel, GrowingKernel, "forward"):
             level = torch.full_like(x[..., :1], kernel.level_variance**0.5)
-            return join([base.called(x), level], -1) * kernel._size(x).unsqueeze(-1)
+            return join([base.called(x), level], -1) * kernel.amplitude(x).unsqueeze(-1)
         if inherits(kernel, ExpectedBaKerKernel, "forward"):
             return self._expected(kernel._centered(x))
         return self._stationary(x)

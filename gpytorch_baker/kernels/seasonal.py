@@ -64,11 +64,11 @@ class GrowingKernel(Kernel):
         self.base_kernel, self.column, self.level_variance = base_kernel, column, level_variance
         self.register_parameter("growth", nn.Parameter(torch.zeros(())))
 
-    def _size(self, x: Tensor) -> Tensor:
+    def amplitude(self, x: Tensor) -> Tensor:
         softplus = torch.logaddexp(1 + self.growth * x[..., self.column], x.new_zeros(()))  # ONNX's own lacks float64
         return softplus / math.log1p(math.e)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         base = to_dense(call_kernel(self.base_kernel, x1, x2, diag, **params)) + self.level_variance
-        first, second = self._size(x1), self._size(x2)
+        first, second = self.amplitude(x1), self.amplitude(x2)
         return base * (first * second if diag else first.unsqueeze(-1) * second.unsqueeze(-2))

@@ -66,7 +66,7 @@ def terms_of(kernel: Kernel, x: Tensor) -> list[Term]:
     """The terms of a kernel with one output at ``... x n x d``. Call it within ``sharing_field_values``.
 
     >>> kernel, x = ScaleKernel(WarpedBaKerKernel(MaternKernel(), 2)), torch.randn(5, 2)
-    >>> torch.allclose(covariance_of_terms(terms_of(kernel, x)), kernel(x).to_dense(), atol=1e-5)
+    >>> torch.allclose(covariance_of_terms(terms_of(kernel, x)).float(), kernel(x).to_dense(), atol=1e-5)
     True
     """
     return _of_forward(kernel, x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims))

@@ -15,7 +15,6 @@ from .._utils.checks import check_count, check_tensor, dtype_of
 from .._utils.host import GaussianLikelihoodBase
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
-from .._utils.protocols import inherits
 from .._utils.rows import as_inputs
 from ..kernels.terms import Term, terms_of
 from ..likelihoods import observation_model
@@ -133,7 +132,7 @@ class NearestNeighborGP(ExactGP):
 
     def row_prior(self, x: Tensor) -> RowPrior:
         """The part of :meth:`forward` that is done for each row by itself. Call it within ``sharing_field_values``."""
-        if inherits(self, NearestNeighborGP, "forward"):
+        if getattr(self.forward, "__func__", None) is _OWN_FORWARD:
             return RowPrior(self.mean_module(x).unsqueeze(-1), terms_of(self.covar_module, x))
         mean = self.forward(x).loc.unsqueeze(-1)
         return RowPrior(mean, [Term.of(lambda rows: self.forward(rows).lazy_covariance_matrix, x)])
@@ -205,3 +204,6 @@ class NearestNeighborGP(ExactGP):
             mean, variance = (m.mT if self.is_multitask else m[..., 0] for m in self._cache["posterior"](x)[:2])
             output = MultivariateNormal(mean, DiagLinearOperator(variance))
         return MultitaskMultivariateNormal.from_batch_mvn(output) if self.is_multitask else output
+
+
+_OWN_FORWARD = NearestNeighborGP.forward  # any other is run as it is

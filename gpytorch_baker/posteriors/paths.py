@@ -27,9 +27,9 @@ def standard_normal(shape: Sequence[int], like: Tensor, generator: torch.Generat
 
 
 def matrix_root(covariance: Tensor) -> Tensor:
-    """Of a covariance that rounding may have made indefinite."""
+    """Of a covariance that rounding may have made indefinite. The symmetric root, which is continuous in it."""
     values, vectors = torch.linalg.eigh(covariance)
-    return vectors * values.clamp_min(0).sqrt().unsqueeze(-2)
+    return (vectors * values.clamp_min(0).sqrt().unsqueeze(-2)) @ vectors.mT
 
 
 class PriorPaths:
