@@ -19,7 +19,7 @@ from .papers.report.page import table
 from .papers.store import Cell, Result, Store
 from .report import RESULTS
 
-NUM_SEEDS, MAX_POOL, MAX_TEST = 3, 3000, 3000
+NUM_SEEDS, MAX_CANDIDATES, MAX_TEST = 3, 3000, 3000
 RULES = ("variance reduction", "variance", "draw variance", "random")
 
 
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
 
 PLANS = {
-    "airfoil": Plan("tabular/airfoil.csv", (100, 150, 200, 250, 300, 350, 400)),
+    "airfoil": Plan("tabular/airfoil.csv", tuple(range(100, 501, 50))),
     "kin40k": Plan("large/kin40k.csv.gz", (200, 400, 600, 800, 1000)),
 }
 
@@ -45,23 +45,27 @@ def picks(model: BaKerGPRegressor, pool: np.ndarray, count: int, rule: str) -> l
     chosen: list[int] = []
     for _ in range(count):
         variance = covariance.diagonal()
-        gains = variance.copy() if rule == "variance" else np.square(covariance).sum(0) / (variance + noise)
+        gains = (
+            variance.copy()
+            if rule == "variance"
+            else np.einsum("ij,ij->i", covariance, covariance) / (variance + noise)
+        )
         gains[chosen] = -np.inf
         chosen.append(row := int(gains.argmax()))
-        covariance = covariance - np.outer(covariance[row], covariance[row] / (variance[row] + noise[row]))
+        own = torch.tensor(covariance[row])
+        torch.from_numpy(covariance).addr_(own, own, alpha=-1 / (variance[row] + noise[row]))
     return chosen
 
 
 def score(name: str, rule: str, seed: int, size: int) -> Result:
-    values = np.random.default_rng(seed).permutation(
-        np.loadtxt(data.locate(PLANS[name].file), delimiter=",", skiprows=1)
-    )
+    generator = np.random.default_rng(seed)
+    values = generator.permutation(np.loadtxt(data.locate(PLANS[name].file), delimiter=",", skiprows=1))
     num_test = min(len(values) // 4, MAX_TEST)
-    test, pool = values[:num_test], values[num_test : num_test + MAX_POOL]
+    test, pool = values[:num_test], values[num_test:]
     x, y, sizes = pool[:, :-1], pool[:, -1], [size] if rule == "random" else PLANS[name].sizes
     rows, model = np.arange(sizes[0]), BaKerGPRegressor(warm_start=True, random_state=seed)
     for count in np.diff(sizes):
-        left = np.setdiff1d(np.arange(len(pool)), rows)
+        left = generator.permutation(np.setdiff1d(np.arange(len(pool)), rows))[:MAX_CANDIDATES]
         rows = np.r_[rows, left[picks(model.fit(x[rows], y[rows]), x[left], count, rule)]]
     model = BaKerGPRegressor(random_state=seed).fit(x[rows], y[rows])
     return {"rmse": root_mean_squared_error(test[:, -1], model.predict(test[:, :-1])) / values[:, -1].std()}
