@@ -19,6 +19,7 @@ from gpytorch_baker.estimators.fields import default_field, field_model
 from gpytorch_baker.estimators.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.kernels import BaKerKernel, ModulatedBaKerKernel, WarpedBaKerKernel
 from gpytorch_baker.kernels.monotone import MonotoneInputKernel
+from gpytorch_baker.kernels.seasonal import GrowingKernel
 from gpytorch_baker.kernels.terms import covariance_of_terms, terms_of
 from gpytorch_baker.linalg import fourier
 from gpytorch_baker.linalg.neighbors import NeighborSearch
@@ -40,6 +41,7 @@ KERNELS = {
         stock.ScaleKernel(WarpedBaKerKernel(stock.MaternKernel(active_dims=[1]), 2, active_dims=[2, 0]))
         + stock.ScaleKernel(stock.MaternKernel(0.5, ard_num_dims=2), active_dims=[1, 2])
     ),
+    "growing": lambda: GrowingKernel(WarpedBaKerKernel(stock.MaternKernel(), 3), 1, level_variance=2.0),
     "other bases": lambda: ModulatedBaKerKernel(BaKerKernel(3, num_pairs=4) + stock.RQKernel() * stock.RBFKernel(), 3),
 }
 

@@ -73,7 +73,17 @@ LEFT_OUT = (
         for name in ("CanCollapse", "FlattensInputs", "HasExtractor", "HasRowDim", "HasStart")
     ),
 )
-LEFT_OUT_ATTRIBUTES = ("as_rows", "inducing_space", "row_dim", "returning", "_exported_members", "_exported_prediction")
+LEFT_OUT_ATTRIBUTES = (
+    "as_rows",
+    "sample_paths",
+    "latent_paths",
+    "_path_values",
+    "inducing_space",
+    "row_dim",
+    "returning",
+    "_exported_members",
+    "_exported_prediction",
+)
 LEFT_OUT_WORDS = ("DKL-BN", "as_rows", r"torch\.export")
 
 # The packages that each of these imports inside its functions, since they may be half loaded when it is.

@@ -27,7 +27,7 @@ def embedder_of(model: nn.Module) -> Callable[[Any], Tensor] | None:
 
 def as_inputs(model: nn.Module, x: Inputs, name: str) -> tuple[Tensor, ...]:
     """Check ``x``, a tensor or a tuple of them, and return the arguments of ``model``. A backbone runs here."""
-    if (embed := embedder_of(model)) is not None and not any(map(is_traced, tensors_of(x))):
+    if (embed := embedder_of(model)) is not None and not any(is_traced(part) for part in tensors_of(x)):
         x = embed(x)
     is_tuple = isinstance(x, (tuple, list)) and len(x) > 0 and all(isinstance(part, Tensor) for part in x)
     inputs = tuple(check_tensor(name, part) for part in (x if is_tuple else [x]))

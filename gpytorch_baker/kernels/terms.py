@@ -21,6 +21,7 @@ from ..linalg.matern import matern_matrix
 from .matern import MaternKernel, scaled_inputs
 from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
+from .seasonal import GrowingKernel
 from .warped_baker_kernel import WarpedBaKerKernel
 
 
@@ -85,6 +86,13 @@ def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:
         return [term.times(log_amplitude) for term in terms_of(kernel.base_kernel, x)]
     if inherits(kernel, MonotoneInputKernel, "forward"):
         return terms_of(kernel.base_kernel, kernel.map(x))
+    if inherits(kernel, GrowingKernel, "forward"):
+        terms = terms_of(kernel.base_kernel, x)
+        if kernel.level_variance:  # a constant is a Matern kernel at one point
+            terms.append(
+                Term.of(0.5, torch.zeros_like(x[..., :1])).times(x.new_tensor(kernel.level_variance).log() / 2)
+            )
+        return [term.times(kernel.amplitude(x).log().unsqueeze(-1)) for term in terms]
     if any(inherits(kernel, kind, "forward") for kind in (MaternKernel, gpytorch.kernels.MaternKernel)):
         return [Term.of(float(kernel.nu), scaled_inputs(kernel, x.double()))]  # x may lie far from zero
     return [Term.of(kernel, x)]
