@@ -32,7 +32,15 @@ from .helpers import perturb, single_draws, toy
 
 capped = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 TWO = torch.Size([2])
+
+
+class Mirrored(stock.MaternKernel):
+    def __call__(self, x1, x2=None, **params):
+        return super().__call__(x1.abs(), None if x2 is None else x2.abs(), **params)
+
+
 KERNELS = {
+    "a call of its own": Mirrored,
     "default": lambda: field_model(default_field(20, 3, torch.Size())).kernel,
     "default, batched": lambda: field_model(default_field(20, 3, TWO)).kernel,
     "only the scale is batched": lambda: stock.ScaleKernel(stock.MaternKernel(1.5), batch_shape=TWO),
@@ -176,3 +184,14 @@ def test_float32_inputs_far_from_zero_keep_the_gradient():
         VecchiaMarginalLogLikelihood(model.likelihood, model)().backward()
         gradients.append(model.covar_module.raw_lengthscale.grad.float())
     assert_close(*gradients, rtol=1e-3, atol=0)
+
+
+@capped
+def test_a_warped_kernel_that_takes_no_batch_still_predicts():
+    class Unbatched(stock.Kernel):
+        def forward(self, x1, x2, **_):
+            return (-torch.cdist(x1.view(-1, 2), x2.view(-1, 2)).square()).exp()
+
+    x, y = (part.double().numpy() for part in toy())
+    model = BaKerGPRegressor(WarpedBaKerKernel(Unbatched(), 2), max_steps=3, kl_weight=1.0).fit(x, y)
+    assert_allclose(model.predict(x[:5], return_std=True), model.freeze()(model.numeric_inputs(x[:5])), 1e-7)

@@ -50,9 +50,13 @@ class StackedDraws:
         fields = nn.ModuleList(part for part in both.modules() if isinstance(part, BaKerField))
         others = [term.base for term in terms_of(model.covar_module, model.train_inputs[0][:1])]
         others += [] if type(model.mean_module) is FieldMean else [model.mean_module]
-        if any(random_modules(part) for part in others if isinstance(part, nn.Module)):
+        is_any_random = any(random_modules(part) for part in others if isinstance(part, nn.Module))
+        if is_any_random or set(random_modules(both)) != set(random_modules(fields)):
             return None
-        return cls(frozen) if set(random_modules(both)) == set(random_modules(fields)) else None
+        stacked = cls(frozen)  # a kernel of the user's, behind a warp, might not take a batch of inputs
+        return (
+            stacked if all(isinstance(term.base, float) or term.points.dim() == 2 for term in stacked.known) else None
+        )
 
     @functools.cached_property
     def _weights(self) -> Tensor:
@@ -72,7 +76,11 @@ class StackedDraws:
     @full_precision()
     def mean(self, x: Tensor) -> Tensor:
         """That of the mixture, ``n x T``, with no solve."""
-        return torch.cat([sharing_field_values()(self._mean)(rows)[0].mean(0).mT for rows in self._chunks(x)]).cpu()
+        means = []
+        for rows in self._chunks(x):
+            with sharing_field_values():
+                means.append(self._mean(rows)[0].mean(0).mT)
+        return torch.cat(means).cpu()
 
     @full_precision()
     def __call__(self, x: Tensor) -> Outputs:

@@ -18,6 +18,7 @@ from torch import Tensor
 from .._utils.protocols import inherits
 from ..linalg.kernel_matrices import Matrix, dense_float64, evaluate_kernel
 from ..linalg.matern import matern_matrix
+from .bridged_kernel import BridgedKernel
 from .matern import MaternKernel, scaled_inputs
 from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
@@ -70,6 +71,8 @@ def terms_of(kernel: Kernel, x: Tensor) -> list[Term]:
     >>> torch.allclose(covariance_of_terms(terms_of(kernel, x)).float(), kernel(x).to_dense(), atol=1e-5)
     True
     """
+    if not any(inherits(kernel, kind, "__call__") for kind in (Kernel, BridgedKernel)):
+        return [Term.of(AdditiveKernel(kernel), x)]  # a sum calls its parts
     return _of_forward(kernel, x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims))
 
 
