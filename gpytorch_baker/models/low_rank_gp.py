@@ -37,7 +37,7 @@ class LowRankGP(ChunkedGP):
     :param likelihood: Gaussian or fixed-noise. With a ``DataLoader``, fixed noise comes from batches ``(x, y, noise)``.
     :param kernel: Any scaled sum of ``BaKerKernel``, ``DeepBaKerKernel``, ``RFFKernel`` and ``LinearKernel``.
     :param mean: Default: a constant.
-    :param chunk_size: The number of rows in memory at a time. Default: 1,024 on a CPU and 65,536 elsewhere.
+    :param chunk_size: The number of rows in memory at a time. Default: 2,048 on a CPU and 65,536 elsewhere.
     :param distributed: Each rank of the default process group holds its own rows. All ranks must then evaluate the
         objective, and predict, together.
 
@@ -84,7 +84,7 @@ class LowRankGP(ChunkedGP):
     def chunks(self) -> Iterator[Chunk]:
         """This rank's training rows, on the model's device."""
         device = next(self.parameters()).device
-        size = self.chunk_size or (1024 if device.type == "cpu" else 65536)
+        size = self.chunk_size or (2048 if device.type == "cpu" else 65536)
         is_fixed = isinstance(self.likelihood, FixedNoiseGaussianLikelihood)
         known = self.likelihood.noise_covar.noise if is_fixed else None
         sources = [] if self.stream is None else [self.stream.chunks(size, known)]
