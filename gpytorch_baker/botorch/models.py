@@ -183,10 +183,7 @@ def _smooth_extractor(num_dims: int) -> BatchNormExtractor:
 def _warped_matern(x: Tensor, batch_shape: torch.Size) -> Kernel:
     kernel = WarpedBaKerKernel(_matern(x.size(-1), batch_shape), x.size(-1), batch_shape=batch_shape)
     kernel.register_prior("displacement_prior", NormalPrior(0.0, 0.5), _raw_displacement, _set_raw_displacement)
-    kernel.to(x)
-    if x.size(-2):
-        kernel.initialize_from_inputs(x, None)
-    return kernel
+    return _on_scale_of(kernel, x)
 
 
 def _modulated(base: Kernel, x: Tensor, batch_shape: torch.Size) -> Kernel:
@@ -209,6 +206,10 @@ def _noise_field(x: Tensor, batch_shape: torch.Size, default: Any) -> Likelihood
 def _started(module: Any, x: Tensor) -> Any:
     """With a Normal prior that holds its field near zero, and on the scale of ``x``."""
     module.field.register_prior("weights_prior", NormalPrior(0.0, 1.0), _raw_displacement, _set_raw_displacement)
+    return _on_scale_of(module, x)
+
+
+def _on_scale_of(module: Any, x: Tensor) -> Any:
     module.to(x)
     if x.size(-2):
         module.initialize_from_inputs(x, None)

@@ -12,6 +12,7 @@ from torch import nn
 from .._utils.host import own_batch_shape
 from ..bridge import Bridge
 from ..nn import BaKerField
+from .algebra import expand
 
 
 def keep_outputs(model: Any, batch_shape: torch.Size, indices: list[int]) -> torch.Size:
@@ -34,7 +35,7 @@ def keep_outputs(model: Any, batch_shape: torch.Size, indices: list[int]) -> tor
             part.batch_shape = kept  # type: ignore[misc]
 
     def of_inputs(x: torch.Tensor) -> torch.Tensor:
-        return x.expand(torch.broadcast_shapes(x.shape[:-2], batch_shape) + x.shape[-2:])[..., index, :, :]
+        return expand(x, batch_shape)[..., index, :, :]
 
     model.set_train_data(of_inputs(model.train_inputs[0]), model.train_targets[..., index, :], strict=False)
     if model._original_train_inputs is not None:

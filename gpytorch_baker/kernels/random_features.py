@@ -15,7 +15,7 @@ from torch import Tensor
 from .._utils.protocols import inherits
 from .._utils.seeds import new_seed
 from ..linalg.dense import join
-from ..linalg.fourier import fourier_features
+from ..linalg.fourier import fourier_features, waves
 from ..linalg.kernel_matrices import evaluate_kernel, features_of
 from .expected_baker_kernel import ExpectedBaKerKernel
 from .modulated_baker_kernel import ModulatedBaKerKernel
@@ -90,9 +90,9 @@ class RandomFeatures:
         if inherits(kernel, kernels.ConstantKernel, "forward"):
             return kernel.constant.sqrt().unsqueeze(-1) * torch.ones_like(x[..., :1])
         if inherits(kernel, kernels.CosineKernel, "forward") and x.size(-1) == 1:
-            return _waves(math.pi * x / kernel.period_length, 1.0)
+            return waves(math.pi * x / kernel.period_length, 1.0)
         if inherits(kernel, kernels.PeriodicKernel, "forward"):  # an RBF kernel on a circle for each column
-            return self._isotropic(_waves(2 * math.pi * x / kernel.period_length, kernel.lengthscale.rsqrt()), math.inf)
+            return self._isotropic(waves(2 * math.pi * x / kernel.period_length, kernel.lengthscale.rsqrt()), math.inf)
         if inherits(kernel, kernels.SpectralMixtureKernel, "forward"):
             return self._mixture(x)
         if inherits(kernel, kernels.RBFKernel, "forward"):
@@ -130,7 +130,7 @@ class RandomFeatures:
             return directions / np.linalg.norm(directions, axis=0) * squares**0.5, (count * density) ** -0.5
 
         frequencies, weights = self._once(draw, x)
-        return _waves(x @ frequencies, weights)
+        return waves(x @ frequencies, weights)
 
     def _mixture(self, x: Tensor) -> Tensor:
         """GPyTorch's spectral mixture is a product over the columns, so each column takes a component of its own."""
@@ -143,7 +143,7 @@ class RandomFeatures:
         bounds = (kernel.mixture_weights.cumsum(-1) / total)[..., :-1, None, None]
         chosen = (levels > bounds).sum(-3, keepdim=True)
         each = (signs * kernel.mixture_means + noise * kernel.mixture_scales).take_along_dim(chosen, -3).squeeze(-3)
-        return _waves(2 * math.pi * x @ each.mT, (total.unsqueeze(-1) ** x.size(-1) / NUM_FREQUENCIES).sqrt())
+        return waves(2 * math.pi * x @ each.mT, (total.unsqueeze(-1) ** x.size(-1) / NUM_FREQUENCIES).sqrt())
 
     def _expected(self, x: Tensor) -> Tensor:
         """The expected kernel is a mean over draws, so it gets the features of many."""
@@ -168,7 +168,3 @@ def _parts(kernel: Any) -> list[Kernel]:
     if isinstance(kernel, (kernels.AdditiveKernel, kernels.ProductKernel)):
         return list(kernel.kernels)
     return [getattr(kernel, name) for name in ("base_kernel", "data_covar_module") if hasattr(kernel, name)]
-
-
-def _waves(angles: Tensor, weights: Tensor | float) -> Tensor:
-    return torch.cat([weights * angles.cos(), weights * angles.sin()], -1)

@@ -95,7 +95,8 @@ def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:
             terms.append(
                 Term.of(0.5, torch.zeros_like(x[..., :1])).times(x.new_tensor(kernel.level_variance).log() / 2)
             )
-        return [term.times(kernel.amplitude(x).log().unsqueeze(-1)) for term in terms]
+        log_amplitude = kernel.amplitude(x).log().unsqueeze(-1)
+        return [term.times(log_amplitude) for term in terms]
     if any(inherits(kernel, kind, "forward") for kind in (MaternKernel, gpytorch.kernels.MaternKernel)):
         return [Term.of(float(kernel.nu), scaled_inputs(kernel, x.double()))]  # x may lie far from zero
     return [Term.of(kernel, x)]

@@ -21,10 +21,10 @@ def fourier_features(x: Tensor, frequencies: Tensor, weights: Tensor | float) ->
     """
     (first, *second), angles = frequencies.unbind(-3), x @ frequencies.mean(-3).mT
     if not second:
-        return _waves(angles, weights)
+        return waves(angles, weights)
     beats = x @ ((first - second[0]) / 2).mT
     if is_traced(x) or is_transformed() or angles.numel() < MIN_FUSED_ENTRIES or _has_tangent(angles, weights):
-        return _waves(angles, weights * beats.cos())
+        return waves(angles, weights * beats.cos())
     return _Waves.apply(angles, beats, weights if isinstance(weights, Tensor) else angles.new_tensor(weights))
 
 
@@ -32,12 +32,13 @@ def _has_tangent(*values: Tensor | float) -> bool:
     return any(isinstance(value, Tensor) and unpack_dual(value).tangent is not None for value in values)
 
 
-def _waves(angles: Tensor, envelope: Tensor | float) -> Tensor:
+def waves(angles: Tensor, envelope: Tensor | float) -> Tensor:
+    """The cosines, then the sines, each times ``envelope``."""
     return torch.cat([envelope * angles.cos(), envelope * angles.sin()], -1)
 
 
 class _Waves(torch.autograd.Function):
-    """``_waves(angles, weights * cos(beats))``, with a third of the temporary tensors."""
+    """``waves(angles, weights * cos(beats))``, with a third of the temporary tensors."""
 
     @staticmethod
     def forward(ctx: Any, angles: Tensor, beats: Tensor, weights: Tensor) -> Tensor:
