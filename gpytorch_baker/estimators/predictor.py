@@ -15,7 +15,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor, nn
 
 from .._utils.batches import map_tensors
-from .._utils.host import is_traced, replicate
+from .._utils.host import LAZY_EVALUATION, is_traced, replicate
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
 from .._utils.seeds import new_seed, seeded
@@ -334,7 +334,9 @@ def _joint_deviations(
 
     They are sample paths. For a model that has none, they are joint within blocks of rows.
     """
-    with suppress(NoFeaturesError):
+    # Paths need a lazy kernel matrix, and GPyTorch switches that off for all threads while it evaluates one. So this
+    # takes turns with fits, which run in a seeded block, and with predictions that evaluate one.
+    with suppress(NoFeaturesError), seeded(0), LAZY_EVALUATION:
         paths = frozen.sample_paths(count, seed=new_seed(generator))
         values = paths(x).double().cpu()
         values = values.mT if has_batch_of_outputs(frozen, x) else values.view(count, len(x), -1)
