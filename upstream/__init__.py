@@ -1,1 +1,1 @@
-"""Writes the copulas, the bridge, the kernel and the strategy as a patch for GPyTorch. See docs/upstream.md."""
+"""A series of patches for GPyTorch. See README.md in this folder."""
