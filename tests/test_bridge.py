@@ -30,6 +30,24 @@ def test_kl_against_monte_carlo(posterior):
     assert_mean_near(log_ratio.sum((1, 2)), bridge.kl_divergence())
 
 
+def test_a_correlated_prior_against_monte_carlo():
+    bridge = perturb(Bridge((3, 2), prior_correlation=0.8), 0.8).double().requires_grad_(False)
+    root = torch.tensor([[1, 0], [0.8, 0.6]]).double()
+    own = pair_distribution(bridge)
+    posterior = MultivariateNormal(own.mean @ root.T, root @ own.covariance_matrix @ root.T)
+    prior = MultivariateNormal(torch.zeros(2).double(), torch.tensor([[1, 0.8], [0.8, 1]]).double())
+    samples = bridge.sample(40_000).movedim(1, -1)
+    assert_mean_near((posterior.log_prob(samples) - prior.log_prob(samples)).sum((1, 2)), bridge.kl_divergence())
+    assert_close(bridge().movedim(0, -1), bridge._transform(bridge.noise).movedim(0, -1) @ root.T)
+
+
+def test_a_prior_with_correlation_near_one_ties_the_pair_for_any_spectrum():
+    first, second = Bridge((50, 2), posterior="prior", spectrum="matern32", prior_correlation=1 - 1e-10).double()()
+    assert_close(first, second, atol=1e-3, rtol=0)
+    with pytest.raises(RuntimeError, match="other options"):
+        Bridge((3, 2)).load_state_dict(Bridge((3, 2), prior_correlation=0.5).state_dict())
+
+
 def test_kl_splits_into_marginals_and_copula():
     bridge = perturb(Bridge((3, 2)), 0.8).double()
     terms = bridge.kl_terms()
@@ -119,6 +137,9 @@ def test_values_and_gradients_are_finite(raw, log_scale, loc):
         ({"kl_weight": float("nan")}, ValueError, "finite"),
         ({"stationary": "no"}, TypeError, "True or False"),
         ({"initial_scale": 0}, ValueError, "initial_scale"),
+        ({"prior_correlation": 1}, ValueError, "prior_correlation must lie"),
+        ({"prior_correlation": 0.5, "stationary": True}, ValueError, "two random frequencies"),
+        ({"prior_correlation": 0.5, "spectrum": ("rbf", "cauchy")}, ValueError, "one spectrum"),
         ({"copula": GaussianCopula(0.5), "stationary": True}, ValueError, "no copula"),
         ({"copula": GaussianCopula(torch.zeros(5))}, ValueError, "shape"),
     ],

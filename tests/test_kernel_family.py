@@ -35,7 +35,14 @@ def test_the_expected_kernel_against_the_formula():
 
 @pytest.mark.parametrize(
     "options",
-    [{"spectrum": ("matern32", "cauchy")}, {"stationary": True}, {"posterior": "copula"}, {"posterior": "point"}],
+    [
+        {"spectrum": ("matern32", "cauchy")},
+        {"stationary": True},
+        {"posterior": "copula"},
+        {"posterior": "point"},
+        {"prior_correlation": 0.7},
+        {"prior_correlation": 0.7, "posterior": "prior"},
+    ],
 )
 def test_the_expected_kernel_is_the_mean_of_the_sampled_one(options):
     expected, x = perturb(ExpectedBaKerKernel(2, num_pairs=3, **options), 0.7), torch.randn(4, 2)

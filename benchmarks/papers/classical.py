@@ -11,10 +11,19 @@ from sklearn.gaussian_process.kernels import Matern
 from torch import Tensor
 
 from gpytorch_baker import predict
+from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
 
 from .. import data, gps
 from . import metrics
 from .store import Result
+
+
+def default_gp(split: data.Split, seed: int, **options: int) -> tuple[Tensor, Result]:
+    """Our GP estimators, with nothing tuned."""
+    x, y, test_x = (part.numpy() for part in split[:3])
+    if split.train_y.is_floating_point():
+        return torch.from_numpy(BaKerGPRegressor(random_state=seed, **options).fit(x, y).predict(test_x)), {}
+    return torch.from_numpy(BaKerGPClassifier(random_state=seed, **options).fit(x, y).predict_proba(test_x)), {}
 
 
 def boosting(split: data.Split, seed: int, trees: int, depths: list[int]) -> tuple[Tensor, Result]:

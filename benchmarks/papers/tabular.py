@@ -13,7 +13,8 @@ from .store import Cell, Result
 
 CLASSIFICATION = ("a3a", "ionosphere", "sonar", "wdbc")
 REGRESSION = ("airfoil", "power", "wine-red", "wine-white")
-METHODS = (*methods.METHODS, "GP", "Boosting")
+METHODS = (*methods.METHODS, "GP", "Boosting", "BaKerGP")
+OTHERS = {"GP": classical.gp, "Boosting": classical.boosting, "BaKerGP": classical.default_gp}
 CAPS = {  # in steps; the cheapest set first
     "sonar": 96,
     "ionosphere": 96,
@@ -111,7 +112,7 @@ def evaluate(name: str, method: str, seed: int, rows: int | None = None, **setti
     if method in methods.NETWORKS:
         guesses, chosen = network(method, split, seed, **settings)
     else:
-        guess, chosen = (classical.gp if method == "GP" else classical.boosting)(split, seed, **settings)
+        guess, chosen = OTHERS[method](split, seed, **settings)
         guesses = {method: guess}
     score = metrics.loss if name in REGRESSION else metrics.accuracy
     return {each: score(guess, split.test_y) for each, guess in guesses.items()} | {"chosen": chosen}
@@ -122,6 +123,8 @@ def method_settings(method: str, name: str, quick: bool) -> dict[str, Any]:
         return {"steps": 2 if quick else 40, "max_rows": 600, "smoothness": [None, 1.5, 0.5]}
     if method == "Boosting":
         return {"trees": 10 if quick else 1000 if kind_of(name) == "precise" else 300, "depths": [2, 4, 8]}
+    if method == "BaKerGP":
+        return {"max_steps": 2} if quick else {}
     cap = 2 if quick else CAPS[name]
     settings = {"widths": [8, 4] if quick else [1000, 500, 50], "steps": cap, "stop": kind_of(name) == "noisy"}
     if method == "DNN":

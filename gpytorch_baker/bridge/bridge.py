@@ -43,6 +43,8 @@ class Bridge(PairDistribution, RandomModule):
     :param kl_weight: The factor on the KL in an objective. 1 gives the ELBO.
     :param initial_scale: Where :math:`s` starts, in (0, 1]. The locations start at random with variance
         :math:`1 - s^2`, so that together the frequencies follow the prior.
+    :param prior_correlation: :math:`\rho` in [0, 1). The prior is then :math:`\omega' = \rho \omega + \sqrt{1 - \rho^2}
+        \epsilon`, and the formulas above hold for :math:`(\omega, \epsilon)`. Near 1 that prior is the classic kernel.
 
     >>> from gpytorch_baker.copulas import GaussianCopula
     >>> bridge = Bridge((16, 3), posterior="copula", copula=GaussianCopula(0.6))
@@ -68,9 +70,10 @@ class Bridge(PairDistribution, RandomModule):
         gradient: str = "pathwise",
         kl_weight: float = 1.0,
         initial_scale: float = 0.3,
+        prior_correlation: float = 0.0,
     ) -> None:
         super().__init__()
-        self._build(shape, batch_shape, spectrum, copula, posterior, stationary, initial_scale)
+        self._build(shape, batch_shape, spectrum, copula, posterior, stationary, initial_scale, prior_correlation)
         self.gradient = check_option("gradient", gradient, ["pathwise", "score"])
         self.kl_weight = kl_weight
         self._monitor = TrainingMonitor()
@@ -100,7 +103,7 @@ class Bridge(PairDistribution, RandomModule):
         if is_scored and self._borrowed is None and any(parameter.requires_grad for parameter in self.parameters()):
             draw = draw.detach().requires_grad_()
             draw.register_hook(refuse_unscored_gradient)
-        frequencies = self._scaled(draw, prior_scale)
+        frequencies = self._scaled(self._correlated(draw), prior_scale)
         self.note_training(frequencies)
         if self._borrowed is None and frequencies.requires_grad:
             self.draws_per_step = 1

@@ -32,6 +32,7 @@ class PairDistribution(gpytorch.Module):
     raw_copula: Tensor | None
     radial: Tensor | None
     noise: Tensor
+    prior_correlation = 0.0
 
     def _build(
         self,
@@ -42,6 +43,7 @@ class PairDistribution(gpytorch.Module):
         posterior: str,
         stationary: bool,
         initial_scale: float,
+        prior_correlation: float,
     ) -> None:
         if not isinstance(stationary, bool):
             raise TypeError(f"stationary must be True or False, but got {stationary!r}.")
@@ -53,6 +55,16 @@ class PairDistribution(gpytorch.Module):
             raise ValueError("stationary=True ties the two frequencies, so they have one spectrum. Give one name.")
         self.posterior = check_option("posterior", posterior, POSTERIORS)
         self.stationary = stationary
+        if not 0 <= prior_correlation < 1:
+            raise ValueError(
+                f"prior_correlation must lie in [0, 1), but got {prior_correlation}. For 1, tie the pairs."
+            )
+        if prior_correlation and (stationary or posterior == "point" or self.spectrum[0] != self.spectrum[1]):
+            raise ValueError(
+                "prior_correlation needs two random frequencies of one spectrum. Leave it out with stationary=True, "
+                "posterior='point' or two spectra."
+            )
+        self.prior_correlation = float(prior_correlation)
 
         full_shape = (*batch_shape, 1 if stationary else 2, *shape)
         self._register("loc", torch.randn(full_shape) if posterior in ("full", "point") else None)
@@ -62,7 +74,8 @@ class PairDistribution(gpytorch.Module):
         self._register_copula(copula, (*batch_shape, *shape))
         radial = None
         if self.spectrum != ("rbf", "rbf"):
-            radial = torch.stack([radial_scales(name, shape) for name in self.spectrum[: 2 - stationary]])
+            count = 1 if stationary or prior_correlation else 2  # frequencies that are to be close share their scale
+            radial = torch.stack([radial_scales(name, shape) for name in self.spectrum[:count]])
             radial = radial.expand(full_shape).clone()
         self.register_buffer("radial", radial)
         self.register_buffer("noise", torch.zeros(full_shape), persistent=self.is_random)
@@ -149,13 +162,21 @@ class PairDistribution(gpytorch.Module):
             noise = torch.stack([first, self.copula.couple(first, second)], self.pair_dim)
         return noise if self.loc is None else torch.addcmul(self.loc, self.scale, noise)
 
+    def _correlated(self, values: Tensor) -> Tensor:
+        """Pairs under the prior's correlation, from pairs in the coordinates in which that prior is independent."""
+        if not (rho := self.prior_correlation):
+            return values
+        first, second = values.unbind(self.pair_dim)
+        return torch.stack([first, rho * first + math.sqrt(1 - rho**2) * second], self.pair_dim)
+
     def _scaled(self, values: Tensor, prior_scale: Tensor | float | None = 1.0) -> Tensor:
         values = values if self.radial is None else values * self.radial
         return values if prior_scale is None else values * prior_scale
 
     def sample(self, num_samples: int) -> Tensor:
         """Fresh samples, ``num_samples x batch_shape x 2 x shape``. The current draw stays."""
-        return self._scaled(self._transform(torch.randn_like(self.noise.expand(num_samples, *self.noise.shape))))
+        noise = torch.randn_like(self.noise.expand(num_samples, *self.noise.shape))
+        return self._scaled(self._correlated(self._transform(noise)))
 
     def log_prob_of(self, noise: Tensor) -> Tensor:
         r""":math:`\log q` of the draws made from ``noise``, which count as constants. Shape: ``... x batch_shape``."""
@@ -197,4 +218,5 @@ class PairDistribution(gpytorch.Module):
 
     def _options(self) -> str:
         spectrum = " and ".join(dict.fromkeys(self.spectrum))
-        return f"{spectrum}, {self.family.__name__}, posterior={self.posterior}, stationary={self.stationary}"
+        options = f"{spectrum}, {self.family.__name__}, posterior={self.posterior}, stationary={self.stationary}"
+        return f"{options}, prior_correlation={self.prior_correlation}" if self.prior_correlation else options

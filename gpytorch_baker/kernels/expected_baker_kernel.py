@@ -27,7 +27,7 @@ class NormalBridge(Bridge):
 
     def moments(self, prior_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The means and standard deviations, shaped as a draw, and the correlations, ``batch_shape x shape``."""
-        mean = self._scaled(self.noise if self.loc is None else self.loc, prior_scale)
+        mean = self._scaled(self._correlated(self.noise if self.loc is None else self.loc), prior_scale)
         if self.training and mean.requires_grad:
             self._monitor.watch_frequencies(mean)
             self.mark_used(mean)
@@ -36,7 +36,14 @@ class NormalBridge(Bridge):
         rho = (
             copula.rho if isinstance(copula, GaussianCopula) else self.noise.select(self.pair_dim, 0) + self.stationary
         )
-        return mean, self._scaled(self.scale, prior_scale), rho
+        scale = self.scale
+        if self.prior_correlation:  # the pair's weights on two independent Normals give its new moments
+            first, second = scale.unbind(self.pair_dim)
+            shared = self._correlated(torch.stack([first, rho * second], self.pair_dim))
+            own = (1 - self.prior_correlation**2) * (1 - rho.square()) * second.square()
+            scale = torch.stack([first, (shared.select(self.pair_dim, 1).square() + own).sqrt()], self.pair_dim)
+            rho = (shared / scale).select(self.pair_dim, 1)
+        return mean, self._scaled(scale, prior_scale), rho
 
 
 class ExpectedBaKerKernel(SpectralKernel):

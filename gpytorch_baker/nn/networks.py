@@ -25,6 +25,7 @@ class BaKerNet(nn.Module):
     :math:`m` and :math:`s`, and puts the readout in the units of regression targets, if each output has one.
 
     :param widths: The number of units in each layer.
+    :param ard: Also learn a factor on each column's :math:`s`, as a kernel learns a lengthscale for each.
     :param options: For every layer: ``amplitude``, ``prior_scale`` and the bridge's options.
 
     >>> net = BaKerNet(3, 2, widths=(16, 8))
@@ -33,7 +34,13 @@ class BaKerNet(nn.Module):
     """
 
     def __init__(
-        self, num_dims: int, num_outputs: int, *, widths: Sequence[int] = (1000, 500, 50), **options: Any
+        self,
+        num_dims: int,
+        num_outputs: int,
+        *,
+        widths: Sequence[int] = (1000, 500, 50),
+        ard: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__()
         if not isinstance(widths, Sequence) or not widths:
@@ -42,6 +49,8 @@ class BaKerNet(nn.Module):
         self.input_shape = torch.Size([num_dims])
         self.num_outputs = check_count("num_outputs", num_outputs)
         self.standardize = Standardize(num_dims)
+        if ard:
+            self.raw_lengthscale = nn.Parameter(torch.zeros(*options.get("batch_shape", ()), 1, num_dims))
         self.layers = nn.Sequential(*(BaKerLinear(a, b, **options) for a, b in pairwise(sizes)))
         self.readout = Readout(sizes[-1], num_outputs, options.get("batch_shape", ()))
 
@@ -60,6 +69,8 @@ class BaKerNet(nn.Module):
             raise ValueError(f"input_shape must be (channels, height, width), but got {input_shape!r}.")
         channels = check_count("The number of channels", input_shape[0])
         sides = [(check_count("An image's side", side, minimum=16) - 12) // 4 for side in input_shape[1:]]
+        if options.pop("ard", False):
+            raise ValueError("ard=True gives each column of a table a lengthscale. For images, leave it out.")
         net = cls(16 * math.prod(sides), num_outputs, widths=(120, 84), **options)
         first, second = BaKerConv2d(channels, 6, 5, **options), BaKerConv2d(6, 16, 5, **options)
         net.input_shape = torch.Size(input_shape)
@@ -91,7 +102,8 @@ class BaKerNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self._shaped(checked_input(self, x, self.readout.weight.dtype))
         with full_precision():
-            return self.readout(self.layers(self.standardize(x)))
+            x = self.standardize(x)
+            return self.readout(self.layers(x / self.raw_lengthscale.exp() if hasattr(self, "raw_lengthscale") else x))
 
 
 class Readout(nn.Module):

@@ -92,6 +92,7 @@ FEATURE_KERNELS = {
     "stationary": lambda: baker(stationary=True),
     "independence": lambda: baker(copula="independence"),
     "copula only": lambda: baker(posterior="copula"),
+    "correlated prior": lambda: baker(prior_correlation=0.9),
     "point": lambda: baker(posterior="point"),
     "prior": lambda: baker(posterior="prior"),
     "tempered": lambda: baker(kl_weight=0.25),
