@@ -1,10 +1,9 @@
-"""Active learning with the default ``BaKerGPRegressor``: ``python -m benchmarks.active {scores,report}``.
+"""Active learning with the default ``BaKerGPRegressor``: ``python -m benchmarks active {scores,report}``.
 
 Each rule starts from the same random rows, and picks the rest from a pool in rounds, with a warm start after each. Its
 last fit is a new one, as are those on random rows. Try changes on other seeds: ``--first-seed 100``.
 """
 
-import argparse
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +12,13 @@ from sklearn.metrics import root_mean_squared_error
 
 from gpytorch_baker.estimators import BaKerGPRegressor
 
-from . import data
-from .papers.experiments import run
-from .papers.report.page import table
-from .papers.store import Cell, Result, Store
-from .report import RESULTS
+from . import command, data
+from .report import table
+from .store import Cell, Result, Store
 
 NUM_SEEDS, MAX_CANDIDATES, MAX_TEST = 3, 3000, 3000
 RULES = ("variance reduction", "variance", "draw variance", "random")
+METHODS = [*((rule, 1.0) for rule in RULES), ("random", 1.5)]  # each with a factor on the number of labels
 
 
 class Plan(NamedTuple):
@@ -76,24 +74,21 @@ def cell(name: str, rule: str, factor: float, seed: int, group: str) -> Cell:
     return Cell(group, f"{name}/{rule}/{size}/{seed}", score, {"name": name, "rule": rule, "seed": seed, "size": size})
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["scores", "report"])
-    parser.add_argument("--only", default="", help="run only the cells whose names hold this text")
-    parser.add_argument("--first-seed", type=int, default=0)
-    options, store = parser.parse_args(), Store(RESULTS)
-    group = f"active_from_{options.first_seed}" if options.first_seed else "active"
-    seeds = range(options.first_seed, options.first_seed + NUM_SEEDS)
-    methods = [*((rule, 1.0) for rule in RULES), ("random", 1.5)]
-    if options.command == "scores":
-        torch.set_num_threads(1)
-        cells = [cell(name, *method, seed, group) for seed in seeds for name in PLANS for method in methods]
-        raise SystemExit(bool(run([each for each in cells if options.only in each.name], store)))
-
+def report(store: Store, seeds: range, group: str) -> str:
     def entry(name: str, rule: str, factor: float) -> str:
         errors = [result["rmse"] for result in store.results([cell(name, rule, factor, s, group) for s in seeds])]
         return f"{np.mean(errors):.3f} ({', '.join(f'{error:.3f}' for error in errors)})" if errors else ""
 
-    print(
-        table(["RMSE", "Labels", *PLANS], [[*method, *(entry(name, *method) for name in PLANS)] for method in methods])
+    return table(
+        ["RMSE", "Labels", *PLANS], [[*method, *(entry(name, *method) for name in PLANS)] for method in METHODS]
     )
+
+
+if __name__ == "__main__":
+    parser = command.parser_for(__doc__, ["scores"])
+    parser.add_argument("--first-seed", type=int, default=0)
+    options = parser.parse_args()
+    group = f"active_from_{options.first_seed}" if options.first_seed else "active"
+    seeds = range(options.first_seed, options.first_seed + NUM_SEEDS)
+    cells = [cell(name, *method, seed, group) for seed in seeds for name in PLANS for method in METHODS]
+    command.execute(options, {"scores": cells}, lambda store: report(store, seeds, group))

@@ -1,7 +1,6 @@
-"""The two papers' main jobs: ``python -m benchmarks.basics [airfoil] [periodic] [odd_even]``."""
+"""The two papers' main jobs: ``python -m benchmarks basics [airfoil] [periodic] [odd_even]``."""
 
 import math
-import sys
 
 import gpytorch
 import torch
@@ -12,8 +11,15 @@ from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 
-from . import data, report
-from .gps import ExactGP, fit_exact, fit_svgp, maximize
+from . import command, data
+from .gps import ExactGP, fit_exact, fit_svgp
+from .store import Cell
+from .training import maximize, on_batches
+
+AIRFOIL_KERNELS: dict[str, dict[str, dict]] = {
+    "exact": {"RBF": {}, "BaKer": {}, "BaKer, 1,024 pairs": {"num_pairs": 1024}},
+    "SVGP": {"RBF": {}, "BaKer": {}},
+}
 
 
 def regression_scores(model: torch.nn.Module, split: data.Split) -> dict[str, float]:
@@ -28,10 +34,11 @@ def airfoil(seed: int) -> dict[str, dict[str, float]]:
     """A 50/50 split, standardized; 100 steps at 0.1 for the exact GP, 1,000 at 0.01 with 128 inducing points."""
     split = data.standardized(data.random_split(*data.table("tabular/airfoil"), seed))
     scores = {}
-    for name, kernel in (("BaKer", lambda: BaKerKernel(5)), ("RBF", lambda: RBFKernel(ard_num_dims=5))):
-        for kind, fit, steps, lr in (("exact", fit_exact, 100, 0.1), ("SVGP", fit_svgp, 1000, 0.01)):
+    for kind, fit, steps, lr in (("exact", fit_exact, 100, 0.1), ("SVGP", fit_svgp, 1000, 0.01)):
+        for name, options in AIRFOIL_KERNELS[kind].items():
             torch.manual_seed(seed)
-            model = fit(split.train_x, split.train_y, ScaleKernel(kernel()), steps, lr)
+            kernel = RBFKernel(ard_num_dims=5) if name == "RBF" else BaKerKernel(5, **options)
+            model = fit(split.train_x, split.train_y, ScaleKernel(kernel), steps, lr)
             scores[f"{kind}, {name}"] = regression_scores(model, split)
     return scores
 
@@ -79,14 +86,8 @@ def fit_odd_even(x: torch.Tensor, y: torch.Tensor, steps: int = 600) -> tuple[DK
     likelihood = gpytorch.likelihoods.BernoulliLikelihood()
     initialize_from_data(model, x, y)
     elbo = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=len(y))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in range(steps):
-        rows = torch.randperm(len(y))[:64]
-        optimizer.zero_grad()
-        (-elbo(model(x[rows]), y[rows])).backward()
-        optimizer.step()
-        schedule.step()
+    objective = on_batches(lambda x, y: elbo(model(x), y), x, y, (torch.randperm(len(y))[:64] for _ in range(steps)))
+    maximize(objective, model, steps, 0.003, cosine=True)
     collect_statistics(model, x)
     return model, likelihood
 
@@ -110,11 +111,8 @@ def odd_even(seed: int) -> dict[str, dict[str, float]]:
 TASKS = {"airfoil": (airfoil, 3), "periodic": (periodic, 5), "odd_even": (odd_even, 3)}
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for task in sys.argv[1:] or TASKS:
-        run, num_seeds = TASKS[task]
-        runs = [run(seed) for seed in range(num_seeds)]
-        results = {name: {key: [r[name][key] for r in runs] for key in scores} for name, scores in runs[0].items()}
-        report.save(task, results)
-        for name, scores in results.items():
-            print(task, name, {key: round(sum(values) / num_seeds, 4) for key, values in scores.items()}, flush=True)
+    parts = {
+        name: [Cell("basics", f"{name}/{seed}", run, {"seed": seed}) for seed in range(count)]
+        for name, (run, count) in TASKS.items()
+    }
+    command.main(__doc__, parts)

@@ -1,12 +1,11 @@
 """Regret of Bayesian optimization with LogEI: our surrogates beside BoTorch's, on four functions and two campaigns.
 
-    python -m benchmarks.bayesopt
+    python -m benchmarks bayesopt
 
 Each finished run is stored, so an interrupted call goes on where it stopped, and several processes share the work. Try
 changes on other seeds than the twenty that are reported: ``--first-seed 100`` stores its results apart.
 """
 
-import argparse
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -30,11 +29,9 @@ from torch.quasirandom import SobolEngine
 
 from gpytorch_baker.botorch import DKLBNGP, BaKerGP
 
-from . import data
-from .papers.experiments import run as run_cells
-from .papers.report.page import table
-from .papers.store import Cell, Store
-from .report import RESULTS
+from . import command, data
+from .report import table
+from .store import Cell, Store
 
 NUM_STEPS, NUM_SCORED_STEPS = 20, 10
 NAMES = ("hartmann3", "chirp2", "cliff2", "noisy2", "crossed-barrel", "p3ht")
@@ -195,20 +192,13 @@ def report(store: Store, seeds: Sequence[int], group: str) -> str:
     return "\n\n".join(parts)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+if __name__ == "__main__":
+    parser = command.parser_for(__doc__, ["scores"])
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--num-seeds", type=int, default=20)
-    parser.add_argument("--only", default="", help="run only the cells whose names hold this text")
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    group = f"bayesopt_from_{args.first_seed}" if args.first_seed else "bayesopt"
-    store, seeds = Store(RESULTS), range(args.first_seed, args.first_seed + args.num_seeds)
+    options = parser.parse_args()
+    group = f"bayesopt_from_{options.first_seed}" if options.first_seed else "bayesopt"
+    seeds = range(options.first_seed, options.first_seed + options.num_seeds)
     pairs = [(name, surrogate) for surrogate in SURROGATES for name in ONLY_ON.get(surrogate, NAMES)]
     cells = [cell(*pair, seed, group) for seed in seeds for pair in pairs]
-    run_cells([each for each in cells if args.only in each.name], store)
-    print(report(store, seeds, group))
-
-
-if __name__ == "__main__":
-    main()
+    command.execute(options, {"scores": cells}, lambda store: report(store, seeds, group))

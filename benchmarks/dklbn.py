@@ -1,4 +1,4 @@
-"""DKL-BN on images: ``python -m benchmarks.dklbn [mnist] [pixels] [linear] [resnet]``."""
+"""DKL-BN on images: ``python -m benchmarks dklbn [mnist] [pixels] [linear] [resnet]``."""
 
 import subprocess
 import sys
@@ -11,36 +11,30 @@ import torch
 from gpytorch.mlls import VariationalELBO
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
 
 from gpytorch_baker import initialize_from_data, predict
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 
-from . import data, report
+from . import command, data
+from .store import Cell, Result
+from .training import batches, maximize, on_batches
 
 LIKELIHOOD = SoftmaxLikelihood(num_classes=10, mixing_weights=False)
 
 
-def fit(model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, epochs: int) -> None:
+def fit(model: nn.Module, objective: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, epochs: int) -> None:
     """Plain Adam at 0.001 on batches of 64, in the same order for every model. The memory layout only saves time."""
     model.to(memory_format=torch.channels_last)
     initialize_from_data(model, x, y)
-    generator = torch.Generator().manual_seed(0)
-    loader = DataLoader(TensorDataset(x, y), batch_size=64, shuffle=True, drop_last=True, generator=generator)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    for _ in range(epochs):
-        for batch in loader:
-            optimizer.zero_grad()
-            loss(*batch).backward()
-            optimizer.step()
+    maximize(on_batches(objective, x, y, batches(len(y), 64, seed=0)), model, epochs * (len(y) // 64), 1e-3)
     collect_statistics(model, x)
 
 
 def fit_dklbn(model: DKLBN, x: Tensor, y: Tensor, epochs: int) -> DKLBN:
     elbo = VariationalELBO(LIKELIHOOD, model, num_data=len(y))
-    fit(model, lambda x, y: -elbo(model(x), y), x, y, epochs)
+    fit(model, lambda x, y: elbo(model(x), y), x, y, epochs)
     return model
 
 
@@ -63,7 +57,7 @@ def gp_head(split: data.Split) -> dict[str, dict[str, float]]:
 def linear_head(split: data.Split) -> dict[str, dict[str, float]]:
     """With its running statistics, and, since those lag behind the weights, with ones from the final weights."""
     model = nn.Sequential(BatchNormExtractor.conv((1, 28, 28)), nn.Linear(16, 10))
-    fit(model, lambda x, y: cross_entropy(model(x), y), *split[:2], 10)
+    fit(model, lambda x, y: -cross_entropy(model(x), y), *split[:2], 10)
     plain = nn.Sequential(model[0].network, model[1]).eval()
 
     def test() -> dict[str, float]:
@@ -75,15 +69,11 @@ def linear_head(split: data.Split) -> dict[str, dict[str, float]]:
         return {"linear head": running, "linear head, fresh statistics": test()}
 
 
-def ten_classes(name: str, head: Callable[[data.Split], dict[str, dict[str, float]]], factors: list[float]) -> None:
+def ten_classes(head: str, factor: float) -> Result:
     """10 epochs. The seed gives both heads the same network to start from."""
-    results = {}
-    for factor in factors:
-        split = digits(factor)
-        torch.manual_seed(0)
-        results[f"pixels x {factor:g}"] = result = head(split)
-        report.save(name, results)
-        print(factor, result, flush=True)
+    split = digits(factor)
+    torch.manual_seed(0)
+    return (gp_head if head == "GP" else linear_head)(split)
 
 
 def cifar10(part: str, count: int) -> tuple[Tensor, Tensor]:
@@ -97,7 +87,7 @@ def resnet_model() -> DKLBN:
     return DKLBN(BatchNormExtractor(resnet18(num_classes=16), num_features=16, num_draws=8), num_outputs=10)
 
 
-def resnet() -> None:
+def resnet() -> Result:
     """3 epochs on CIFAR-10's first 2,000 training images, its first 500 test images, then the same in a new process."""
     torch.manual_seed(0)
     model = fit_dklbn(resnet_model(), *cifar10("train_1", 2000), 3).to(memory_format=torch.contiguous_format)
@@ -108,9 +98,7 @@ def resnet() -> None:
         code = f"from benchmarks.dklbn import predict_from_file; predict_from_file({folder!r})"
         subprocess.run([sys.executable, "-c", code], check=True)
         difference = (torch.load(Path(folder) / "probs.pt", weights_only=True) - probs).abs().max().item()
-    results = scores(probs, test_y) | {"largest difference in a new process": difference}
-    report.save("dklbn_resnet", results)
-    print(results)
+    return scores(probs, test_y) | {"largest difference in a new process": difference}
 
 
 def predict_from_file(folder: str) -> None:
@@ -122,14 +110,10 @@ def predict_from_file(folder: str) -> None:
     torch.save(predict(model, test_x, LIKELIHOOD).probs, Path(folder) / "probs.pt")
 
 
-TASKS = {
-    "mnist": lambda: ten_classes("dklbn_mnist", gp_head, [1]),
-    "pixels": lambda: ten_classes("dklbn_pixels", gp_head, [0.01, 100]),
-    "linear": lambda: ten_classes("dklbn_linear", linear_head, [1, 0.01, 100]),
-    "resnet": resnet,
-}
+def cells(head: str, *factors: float) -> list[Cell]:
+    return [Cell("dklbn", f"{head}/pixels x {f:g}", ten_classes, {"head": head, "factor": f}) for f in factors]
+
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for task in sys.argv[1:] or TASKS:
-        TASKS[task]()
+    parts = {"mnist": cells("GP", 1), "pixels": cells("GP", 0.01, 100), "linear": cells("linear", 1, 0.01, 100)}
+    command.main(__doc__, parts | {"resnet": [Cell("dklbn", "resnet", resnet, {})]})

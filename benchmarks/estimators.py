@@ -1,9 +1,8 @@
-"""The estimators' defaults against tuned baselines: ``python -m benchmarks.estimators {scores,times,report}``.
+"""The estimators' defaults against tuned baselines: ``python -m benchmarks estimators {scores,times,report}``.
 
 Finished cells are kept, so a run resumes, and several processes can share ``scores``. Run ``times`` alone.
 """
 
-import argparse
 import time
 from typing import Any
 
@@ -27,13 +26,11 @@ from sklearn.svm import SVC
 
 from gpytorch_baker import Prediction, estimators, initialize_from_data, predict
 
-from . import data, gps
-from .papers.experiments import run
-from .papers.report.page import table
-from .papers.store import Cell, Result, Store
+from . import command, data, gps
 from .papers.tabular import CLASSIFICATION
 from .papers.tabular import REGRESSION as REGRESSION_TABLES
-from .report import RESULTS
+from .report import table
+from .store import Cell, Result, Store
 
 REGRESSION = (*REGRESSION_TABLES, "mcycle")
 MANY_CLASSES = ("digits", "cultivars", "wine-red-classes", "wine-white-classes", "cut")
@@ -199,17 +196,8 @@ def report(store: Store) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["scores", "times", "report"])
-    parser.add_argument("--only", default="", help="run only the cells whose names hold this text")
-    options, results = parser.parse_args(), Store(RESULTS)
-    if options.command == "report":
-        print(report(results))
-    else:
-        cells = [time_cell(method, task, n) for n in SIZES for method in OURS for task in (True, False)]
-        if options.command == "scores":
-            torch.set_num_threads(1)
-            cells = [
-                score_cell(n, method, seed) for seed in range(NUM_SPLITS) for n in METHODS for method in METHODS[n]
-            ]
-        raise SystemExit(bool(run([cell for cell in cells if options.only in cell.name], results)))
+    parts = {
+        "scores": [score_cell(n, method, seed) for seed in range(NUM_SPLITS) for n in METHODS for method in METHODS[n]],
+        "times": [time_cell(method, task, n) for n in SIZES for method in OURS for task in (True, False)],
+    }
+    command.main(__doc__, parts, report, timings=["times"])

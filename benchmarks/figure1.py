@@ -1,9 +1,10 @@
-"""Figure 1 of BaKer-Nets: ``python -m benchmarks.figure1``.
+"""Figure 1 of BaKer-Nets: ``python -m benchmarks figure1``.
 
 One unit, f(x) = (cos w x + cos w' x) / 2, learns cos x on [-4 pi, 4 pi]. Its global optima are |w| = |w'| = 1. All the
 starts are trained at once, as a batch of independent layers.
 """
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from torch import Tensor
 from gpytorch_baker.mlls import NetworkELBO
 from gpytorch_baker.nn import BaKerLinear
 
-from . import report
+from . import command
+from .store import Cell, Result
+from .training import ascend
 
 X = torch.linspace(-4 * math.pi, 4 * math.pi, 100).unsqueeze(-1)
 Y = X[:, 0].cos()
@@ -36,14 +39,8 @@ def descend(starts: Tensor, steps: int, lr: float, decay: bool = False, **option
     loc = layer.bridge.loc
     loc.data.copy_(starts.view_as(loc))
     elbo = NetworkELBO(likelihood, layer, num_data=len(Y))
-    optimizer = torch.optim.Adam(elbo.parameters(), lr=lr)
-    path = [starts]
-    for _ in range(steps):
-        optimizer.zero_grad()
-        (decay * 0.5 * loc.square().sum() / len(Y) - elbo(layer(X), Y).sum()).backward()
-        optimizer.step()
-        path.append(loc.detach().view_as(starts).clone())
-    return torch.stack(path)
+    values = ascend(lambda: elbo(layer(X), Y).sum() - decay * 0.5 * loc.square().sum() / len(Y), elbo.parameters(), lr)
+    return torch.stack([starts, *(loc.detach().view_as(starts).clone() for _ in itertools.islice(values, steps))])
 
 
 def is_optimal(frequencies: Tensor) -> Tensor:
@@ -81,7 +78,7 @@ def draw(bridge: Tensor, point: Tensor) -> None:
     figure.savefig(PICTURE, dpi=80)
 
 
-def main(steps: int = 6000) -> None:
+def compare(steps: int) -> Result:
     torch.manual_seed(0)
     starts = 6 * torch.rand(400, 2) - 3
     paths = {
@@ -94,11 +91,9 @@ def main(steps: int = 6000) -> None:
     for name, path in paths.items():
         shares = {step: round(is_optimal(path[step]).float().mean().item(), 4) for step in range(0, steps + 1, 1000)}
         results[name] = {"share_at_optimum": shares, "median_mse": error(path[-1]).median().item()}
-        print(name, results[name], flush=True)
-    report.save("figure1", results)
     draw(paths["BaKer-Net, lr 0.02"], paths["DSKN, lr 0.02"])
+    return results
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    main()
+    command.main(__doc__, {"scores": [Cell("figure1", "shares", compare, {"steps": 6000})]})

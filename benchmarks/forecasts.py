@@ -1,16 +1,14 @@
-"""The default GP's forecasts, against SARIMA and ETS: ``python -m benchmarks.forecasts {scores,report}``.
+"""The default GP's forecasts, against SARIMA and ETS: ``python -m benchmarks forecasts {scores,report}``.
 
 The baselines are told the period, and the GP is not. Finished cells are kept. It needs the ``benchmark`` extra.
 """
 
-import argparse
 import itertools
 import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import stats
 from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 from statsmodels.tsa.seasonal import STL
@@ -19,12 +17,10 @@ from statsmodels.tsa.stattools import kpss
 
 from gpytorch_baker.estimators import BaKerGPRegressor
 
-from . import data
-from .papers.experiments import run
-from .papers.report.page import table
-from .papers.store import Cell, Result, Store
-from .report import RESULTS
+from . import command, data
+from .report import table
 from .scoring import LEVELS, quantile_scores
+from .store import Cell, Result, Store
 
 METHODS = ("BaKerGP", "SARIMA", "ETS")
 NUM_ORIGINS = 5
@@ -126,13 +122,5 @@ def report(store: Store) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["scores", "report"])
-    parser.add_argument("--only", default="", help="run only the cells whose names hold this text")
-    options, results = parser.parse_args(), Store(RESULTS)
-    if options.command == "report":
-        print(report(results))
-    else:
-        torch.set_num_threads(1)
-        cells = [cell(name, method, origin) for origin in range(NUM_ORIGINS) for name in TASKS for method in METHODS]
-        raise SystemExit(bool(run([each for each in cells if options.only in each.name], results)))
+    cells = [cell(name, method, origin) for origin in range(NUM_ORIGINS) for name in TASKS for method in METHODS]
+    command.main(__doc__, {"scores": cells}, report)

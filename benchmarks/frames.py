@@ -1,14 +1,12 @@
-"""The default GP on data frames and counts, against boosting: ``python -m benchmarks.frames {scores,report}``.
+"""The default GP on data frames and counts, against boosting: ``python -m benchmarks frames {scores,report}``.
 
 Finished cells are kept, so a run resumes, and several processes can share ``scores``. It needs the ``benchmark`` extra.
 """
 
-import argparse
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import stats
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
@@ -18,12 +16,10 @@ from sklearn.preprocessing import OrdinalEncoder
 
 from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
 
-from . import data
-from .papers.experiments import run
-from .papers.report.page import table
-from .papers.store import Cell, Result, Store
-from .report import RESULTS
+from . import command, data
+from .report import table
 from .scoring import LEVELS, quantile_scores
+from .store import Cell, Result, Store
 
 TARGETS = {"mpg": "mpg", "diamonds": "price", "titanic": "survived", "bikes": "rentals", "randhie": "mdvis"}
 COUNTS = ("bikes", "randhie")
@@ -179,13 +175,5 @@ def report(store: Store) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["scores", "report"])
-    parser.add_argument("--only", default="", help="run only the cells whose names hold this text")
-    options, results = parser.parse_args(), Store(RESULTS)
-    if options.command == "report":
-        print(report(results))
-    else:
-        torch.set_num_threads(1)
-        cells = [cell(name, method, seed) for seed in range(NUM_SPLITS) for name in METHODS for method in METHODS[name]]
-        raise SystemExit(bool(run([each for each in cells if options.only in each.name], results)))
+    cells = [cell(name, method, seed) for seed in range(NUM_SPLITS) for name in METHODS for method in METHODS[name]]
+    command.main(__doc__, {"scores": cells}, report)

@@ -1,16 +1,15 @@
-"""Stock GPyTorch models and training loops, as a user would write them."""
-
-from collections.abc import Callable
+"""Stock GPyTorch models, as a user would write them."""
 
 import gpytorch
-import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpytorch_baker import initialize_from_data
 from gpytorch_baker.variational import CopulaVariationalStrategy
+
+from .training import maximize
 
 
 class ExactGP(gpytorch.models.ExactGP):
@@ -33,14 +32,6 @@ class SVGP(gpytorch.models.ApproximateGP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
-
-
-def maximize(objective: Callable[[], Tensor], module: nn.Module, steps: int, lr: float) -> None:
-    optimizer = torch.optim.Adam(module.parameters(), lr=lr)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        (-objective()).backward()
-        optimizer.step()
 
 
 def fit_exact(x: Tensor, y: Tensor, kernel: Kernel, steps: int, lr: float) -> ExactGP:

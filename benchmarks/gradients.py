@@ -1,4 +1,4 @@
-"""The variance of each gradient estimator: ``python -m benchmarks.gradients``."""
+"""The variance of each gradient estimator: ``python -m benchmarks gradients``."""
 
 import gpytorch
 import torch
@@ -8,8 +8,9 @@ from gpytorch_baker import initialize_from_data, redraw
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.mlls import MonteCarloObjective
 
-from . import report, series
+from . import command, series
 from .gps import ExactGP
+from .store import Cell
 
 NUM_DRAWS, REPEATS = 8, 200
 
@@ -57,7 +58,5 @@ def variances(num_pairs: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    results = {f"{num_pairs} pairs": variances(num_pairs) for num_pairs in (4, 32)}
-    report.save("gradients", results)
-    print(results)
+    cells = [Cell("gradients", f"{count} pairs", variances, {"num_pairs": count}) for count in (4, 32)]
+    command.main(__doc__, {"scores": cells})

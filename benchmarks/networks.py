@@ -1,11 +1,10 @@
-"""A default BaKerNet against DSKN: ``python -m benchmarks.networks [sonar] [wine-red] [sonar-more]``.
+"""A default BaKerNet against DSKN: ``python -m benchmarks networks [sonar] [wine-red] [sonar-more]``.
 
 Both get the same data, architecture, optimizer, steps and selection. A fifth of the training half is held out, and its
 loss (the NLL for classes, the MSE for regression) chooses the learning rate and the step to stop at.
 """
 
 import copy
-import sys
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from gpytorch_baker import initialize_from_data, predict
 from gpytorch_baker.mlls import NetworkELBO
 from gpytorch_baker.nn import BaKerNet
 
-from . import data, report
+from . import command, data
+from .store import Cell
+from .training import ascend, batches, on_batches
 
 MODELS = {"BaKerNet": {}, "DSKN": {"posterior": "point"}}
 LEARNING_RATES = (1e-3, 1e-2)
@@ -41,13 +42,9 @@ def run(name: str, seed: int, lr: float, **options: Any) -> dict[str, Any]:
     net = BaKerNet(x.size(-1), 1, **options)
     initialize_from_data(net, x, y)
     elbo = NetworkELBO(GaussianLikelihood() if is_regression else BernoulliLikelihood(), net, num_data=len(y))
-    optimizer = torch.optim.Adam(elbo.parameters(), lr=lr, fused=True)
+    objective = on_batches(lambda x, y: elbo(net(x), y), x, y, batches(len(y), BATCH_SIZE, seed))
     best: dict[str, Any] = {"validation": float("inf")}
-    for step in range(1, CHECKPOINTS[-1] + 1):
-        rows = torch.randperm(len(y))[:BATCH_SIZE]
-        optimizer.zero_grad()
-        (-elbo(net(x[rows]), y[rows])).backward()
-        optimizer.step()
+    for step, _ in zip(range(1, CHECKPOINTS[-1] + 1), ascend(objective, elbo.parameters(), lr), strict=False):
         if step in CHECKPOINTS:
             loss = scores(elbo, held_x, held_y, num_draws=8)["mse" if is_regression else "nll"]
             if loss < best["validation"]:
@@ -57,7 +54,7 @@ def run(name: str, seed: int, lr: float, **options: Any) -> dict[str, Any]:
     return {"last": last, "stopped": best | scores(elbo, split.test_x, split.test_y)}
 
 
-def compare(name: str, seeds: range) -> dict[str, dict[str, list[float]]]:
+def compare(name: str, seeds: list[int]) -> dict[str, dict[str, list[float]]]:
     results = {}
     for model, options in MODELS.items():
         runs = {lr: [run(name, seed, lr, **options) for seed in seeds] for lr in LEARNING_RATES}
@@ -67,12 +64,13 @@ def compare(name: str, seeds: range) -> dict[str, dict[str, list[float]]]:
             for candidates in zip(*runs.values(), strict=True)
         ]
         for row, splits in rows.items():
-            results[f"{model}, {row}"] = columns = {key: [each[key] for each in splits] for key in splits[0]}
-            print(name, model, row, {key: round(sum(v) / len(v), 4) for key, v in columns.items()}, flush=True)
+            results[f"{model}, {row}"] = {key: [each[key] for each in splits] for key in splits[0]}
     return results
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for task in sys.argv[1:] or TASKS:
-        report.save(f"networks_{task}", compare(*TASKS[task]))
+    parts = {
+        task: [Cell("networks", task, compare, {"name": name, "seeds": list(seeds)})]
+        for task, (name, seeds) in TASKS.items()
+    }
+    command.main(__doc__, parts)

@@ -1,10 +1,9 @@
 """DKL-BN on frozen pretrained encoders, beside a linear probe and the usual novelty scores.
 
-``python -m benchmarks.pretrained {scores,speed,report}``. A seed chooses the training rows, and the 40% of the classes
+``python -m benchmarks pretrained {scores,speed,report}``. A seed chooses the training rows, and the 40% of the classes
 that are unknown: they are left out of training, and their test rows are the ones to find.
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,11 +20,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gpytorch_baker.estimators import DKLBNClassifier
 
-from . import data, embeddings
-from .papers.experiments import run
-from .papers.report.page import table
-from .papers.store import Cell, Result, Store
-from .report import RESULTS
+from . import command, data, embeddings
+from .report import table
+from .store import Cell, Result, Store
 
 SETS = {
     "ResNet, CIFAR": ("resnet18", "CIFAR10"),
@@ -212,14 +209,5 @@ def report(store: Store) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["scores", "speed", "report"])
-    parser.add_argument("--only", default="", help="run only the cells whose names hold this text")
-    options, results = parser.parse_args(), Store(RESULTS)
-    if options.command == "report":
-        print(report(results))
-    else:
-        torch.set_num_threads(1)
-        scores = [cell(n, k, seed, m) for m in METHODS for n in SETS for k in SHOTS for seed in range(NUM_SEEDS)]
-        cells = scores if options.command == "scores" else SPEED
-        raise SystemExit(bool(run([each for each in cells if options.only in each.name], results)))
+    cells = [cell(n, k, seed, m) for m in METHODS for n in SETS for k in SHOTS for seed in range(NUM_SEEDS)]
+    command.main(__doc__, {"scores": cells, "speed": SPEED}, report)

@@ -1,22 +1,16 @@
-"""Stores a benchmark's results beside it, with the versions that gave them."""
+"""Results as text."""
 
-import json
-import platform
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import gpytorch
-import torch
-
-RESULTS = Path(__file__).parent / "results"
+from .store import Cell, Store
 
 
-def save(name: str, results: dict[str, Any]) -> None:
-    setting = {
-        "torch": torch.__version__,
-        "gpytorch": gpytorch.__version__,
-        "machine": platform.machine(),
-        "threads": torch.get_num_threads(),
-    }
-    RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{name}.json").write_text(json.dumps({"setting": setting, "results": results}, indent=1) + "\n")
+def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+def listing(store: Store, cells: Iterable[Cell]) -> str:
+    """A line for each finished cell."""
+    return "\n".join(f"{cell.name}: {result}" for cell in cells for result in store.results([cell]))

@@ -1,11 +1,5 @@
-"""Our kernels against GPyTorch's on series and non-stationary functions.
+"""Our kernels against GPyTorch's, on series and uneven functions: ``python -m benchmarks series``."""
 
-``python -m benchmarks.series`` runs what is missing from ``results/``, so it can be stopped and resumed.
-``python -m benchmarks.series_report`` turns those results into the table and the pictures of the docs.
-"""
-
-import argparse
-import json
 import math
 import warnings
 from collections.abc import Callable
@@ -19,8 +13,10 @@ from torch import Tensor
 from gpytorch_baker import initialize_from_data, predict
 from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel, WarpedBaKerKernel
 
-from . import data, report
+from . import command, data
 from .gps import ExactGP
+from .store import Cell
+from .training import maximize
 
 NOISE = 0.1
 STEPS, LR = 200, 0.1
@@ -47,6 +43,7 @@ KERNELS: dict[str, Callable[[int], stock.Kernel]] = {
     "SpectralDelta": lambda d: stock.SpectralDeltaKernel(d, num_deltas=128, ard_num_dims=d),
     "RFF": lambda d: stock.RFFKernel(128, d, ard_num_dims=d),
     "BaKer": BaKerKernel,
+    "BaKer, 1,024 pairs": lambda d: BaKerKernel(d, num_pairs=1024),
     "Deep": DeepBaKerKernel,
     "Expected": ExpectedBaKerKernel,
     "Warped RBF": lambda d: WarpedBaKerKernel(stock.RBFKernel(ard_num_dims=d), d),
@@ -102,13 +99,7 @@ def fit(task: str, name: str, split: data.Split) -> ExactGP:
     if name.startswith("Spectral"):
         start_spectral(kernel, x, y)
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    optimizer = torch.optim.Adam(model.parameters(), lr=LR)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        (-mll(model(x), y)).backward()
-        optimizer.step()
-        schedule.step()
+    maximize(lambda: mll(model(x), y), model, STEPS, LR, cosine=True)
     model.set_train_data(split.train_x, split.train_y, strict=False)
     return model
 
@@ -124,23 +115,19 @@ def run(task: str, name: str, seed: int) -> dict[str, float]:
     return {"rmse": round(rmse.item(), 4), "nll": round(nll.item(), 4)}
 
 
-def stored(task: str) -> dict[str, dict[str, float]]:
-    path = report.RESULTS / f"series_{task}.json"
-    return json.loads(path.read_text())["results"] if path.exists() else {}
+def cells(task: str, name: str) -> list[Cell]:
+    settings = [{"task": task, "name": name, "seed": seed} for seed in range(NUM_SEEDS)]
+    return [Cell("series", "/".join(map(str, each.values())), run, each) for each in settings]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    from .series_report import report
+
+    parser = command.parser_for(__doc__, ["scores"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=KERNELS)
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
+    options = parser.parse_args()
     torch.set_flush_denormal(True)
     warnings.simplefilter("ignore", gpytorch.utils.warnings.NumericalWarning)
-    for task in arguments.tasks:
-        for name in arguments.kernels:
-            for seed in range(NUM_SEEDS):
-                if (key := f"{name}/{seed}") not in stored(task):
-                    scores = run(task, name, seed)
-                    report.save(f"series_{task}", stored(task) | {key: scores})
-                    print(task, key, scores, flush=True)
+    chosen = [cell for task in options.tasks for name in options.kernels for cell in cells(task, name)]
+    command.execute(options, {"scores": chosen}, report)

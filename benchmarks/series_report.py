@@ -1,6 +1,5 @@
-"""Prints the tables of ``docs/series.md`` from the stored results, and redraws its pictures with ``--pictures``."""
+"""The tables of ``series``. ``python -m benchmarks.series_report --pictures`` draws fits into ``build``."""
 
-import math
 import sys
 from pathlib import Path
 
@@ -11,50 +10,40 @@ from scipy import stats
 from gpytorch_baker import predict
 
 from . import series
+from .command import RESULTS
+from .report import table
+from .store import Store
 
-IMAGES = Path(__file__).parents[1] / "docs" / "images"
-NOISE_FLOOR = 0.5 * math.log(2 * math.pi * math.e * series.NOISE**2)
-OURS = ("BaKer", "Deep", "Expected", "Warped RBF", "Warped Matern")
-
-
-def scores(task: str, name: str, metric: str = "nll") -> np.ndarray:
-    results = series.stored(task)
-    return np.array([results[f"{name}/{seed}"][metric] for seed in range(series.NUM_SEEDS)])
+IMAGES = Path(__file__).parents[1] / "build"
 
 
-def beats_both(task: str, name: str) -> bool:
-    """A lower NLL than RBF's and than Matern's, each by a two-sided paired t-test at 0.05."""
-    tests = (stats.ttest_rel(scores(task, name), scores(task, rival)) for rival in ("RBF", "Matern"))
-    return all(test.statistic < 0 and test.pvalue < 0.05 for test in tests)
+def report(store: Store) -> str:
+    """Bold is a lower score than RBF's and than Matern's, each by a two-sided paired t-test at 0.05."""
 
+    def scores(task: str, name: str, metric: str) -> np.ndarray:
+        return np.array([result[metric] for result in store.results(series.cells(task, name))])
 
-def table(metric: str) -> str:
-    lines = [f"| {metric.upper()} | {' | '.join(series.TASKS)} |", "|---" * (1 + len(series.TASKS)) + "|"]
-    for name in series.KERNELS:
-        cells = []
-        for task in series.TASKS:
-            values = scores(task, name, metric)
-            good = values[np.isfinite(values)]
-            cell = f"{good.mean():.3f} ({stats.sem(good):.3f})" if len(good) > 1 else ""
-            cell += f" [{len(values) - len(good)} failed]" if len(good) < len(values) else ""
-            cells.append(
-                f"**{cell}**" if metric == "nll" and name not in ("RBF", "Matern") and beats_both(task, name) else cell
-            )
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+    def entry(task: str, name: str, metric: str) -> str:
+        values, *rivals = (scores(task, each, metric) for each in (name, "RBF", "Matern"))
+        good = values[np.isfinite(values)]
+        if len(values) < series.NUM_SEEDS or len(good) < 2:
+            return ""
+        text = f"{good.mean():.3f} ({stats.sem(good):.3f})"
+        if len(good) < len(values):
+            return f"{text} [{len(values) - len(good)} failed]"
+        beats = (
+            len(rival) == len(values) and values.mean() < rival.mean() and stats.ttest_rel(values, rival).pvalue < 0.05
+            for rival in rivals
+        )
+        return f"**{text}**" if all(beats) else text
 
-
-def summary() -> str:
-    lines = []
-    for task in series.FUNCTIONS:
-        best = min(scores(task, rival).mean() for rival in ("RBF", "Matern"))
-        closed = {name: round(float((best - scores(task, name).mean()) / (best - NOISE_FLOOR)), 2) for name in OURS}
-        lines.append(f"{task}: share of the gap to the noise floor that is closed: {closed}")
-    for base in ("RBF", "Matern"):
-        excess = {task: (scores(task, f"Warped {base}") - scores(task, base)) for task in series.TASKS}
-        cells = ", ".join(f"{task} {values.mean():.3f} and {values.max():.3f}" for task, values in excess.items())
-        lines.append(f"Warped {base} minus {base}, mean and worst seed: {cells}")
-    return "\n".join(lines)
+    return "\n\n".join(
+        table(
+            [metric.upper(), *series.TASKS],
+            [[name, *(entry(task, name, metric) for task in series.TASKS)] for name in series.KERNELS],
+        )
+        for metric in ("nll", "rmse")
+    )
 
 
 def picture(file: str, tasks: tuple[str, ...], names: tuple[str, ...]) -> None:
@@ -84,4 +73,4 @@ if __name__ == "__main__":
         picture("series_warped.png", ("chirp", "step", "mcycle"), ("RBF", "Matern", "Warped Matern"))
         picture("series_forecasts.png", series.FORECASTS, ("RBF", "BaKer", "Expected"))
     else:
-        print(table("nll"), table("rmse"), summary(), sep="\n\n")
+        print(report(Store(RESULTS)))

@@ -1,10 +1,9 @@
-"""Each piece of work beside its baseline: ``python -m benchmarks.speed [--device cuda] [ROW ...]``.
+"""Each piece of work beside its baseline: ``python -m benchmarks speed [--device cuda] [ROW ...]``.
 
 The contestants of a row take turns in one process, on equal threads, after a warm-up; a time is the median of the
 turns. Added memory is the rise of the peak (resident on a CPU, which needs Linux) in a fresh process.
 """
 
-import argparse
 import copy
 import functools
 import itertools
@@ -45,8 +44,10 @@ from gpytorch_baker.mlls import (
 from gpytorch_baker.models import DKLBN, LowRankGP, NearestNeighborGP
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
 
-from . import data, large, report
+from . import command, data, large
 from .gps import SVGP, ExactGP
+from .store import Cell
+from .training import ascend
 
 DIMS, PAIRS = 8, 256
 RELEASE = "07fd055"  # 0.2.1
@@ -104,14 +105,7 @@ def kernel(name: str) -> ScaleKernel:
 
 
 def step(objective: Callable[[], Tensor], module: nn.Module, lr: float = 1e-4) -> Work:
-    optimizer = torch.optim.Adam(module.parameters(), lr=lr, fused=True)
-
-    def work() -> None:
-        optimizer.zero_grad()
-        (-objective()).backward()
-        optimizer.step()
-
-    return work
+    return functools.partial(next, ascend(objective, module.parameters(), lr))
 
 
 def stock_step(device: str, n: int, name: str, num_draws: int | None = None, low_memory: bool = False) -> Work:
@@ -366,11 +360,10 @@ ROWS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)} (default: all)")
+    parser = command.parser_for(__doc__, ROWS)
     parser.add_argument("--device", default="cpu")
-    arguments = parser.parse_args()
-    for name in arguments.rows or ROWS:
-        result = ROWS[name](arguments.device)
-        report.save(f"speed_{arguments.device}_{name}", result)
-        print(name, result, flush=True)
+    options = parser.parse_args()
+    parts = {
+        name: [Cell(f"speed_{options.device}", name, row, {"device": options.device})] for name, row in ROWS.items()
+    }
+    command.execute(options, parts, timings=parts)

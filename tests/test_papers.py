@@ -21,6 +21,7 @@ pytest.importorskip("torchvision")
 pytest.importorskip("matplotlib")
 
 from benchmarks import data
+from benchmarks.command import run
 from benchmarks.papers import __main__ as command
 from benchmarks.papers import (
     convnets,
@@ -33,7 +34,7 @@ from benchmarks.papers import (
     selection,
     tabular,
 )
-from benchmarks.papers.store import Cell, Store
+from benchmarks.store import Cell, Store
 
 SAMPLES = data.ROOT / "original-samples"
 
@@ -145,16 +146,16 @@ def counting_cells(calls, values):
 
 def test_only_new_and_changed_cells_are_computed(tmp_path):
     calls, store = [], Store(tmp_path)
-    experiments.run(counting_cells(calls, [1, 2]), store)
+    run(counting_cells(calls, [1, 2]), store)
     cells = counting_cells(calls, [1, 5, 3])
     assert store.results(cells) == [{"square": 1}]
-    experiments.run(cells, store)
+    run(cells, store)
     assert calls == [1, 2, 5, 3] and [result["square"] for result in store.results(cells)] == [1, 25, 9]
 
 
 def test_a_failing_cell_is_reported_and_the_rest_go_on(tmp_path, capsys):
     cells = counting_cells([], ["text", 2])
-    assert experiments.run(cells, Store(tmp_path)) == cells[:1]
+    assert run(cells, Store(tmp_path)) == cells[:1]
     assert Store(tmp_path).results(cells) == [{"square": 4}] and "TypeError" in capsys.readouterr().out
 
 
@@ -176,13 +177,13 @@ def test_two_processes_share_the_queue_and_a_killed_ones_cell_is_taken_up(tmp_pa
     try:
         os.close(writer)
         assert os.read(reader, 1) == b"!"
-        experiments.run(cells, store)
+        run(cells, store)
         assert calls == [3]
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         os.close(reader)
-    experiments.run(cells, store)
+    run(cells, store)
     assert calls == [3, 2] and len(store.results(cells)) == 3
 
 
@@ -287,7 +288,7 @@ def test_the_report_marks_unfinished_cells_and_tests_only_finished_ones(tmp_path
     text = report.write(plan, store, tmp_path, quick=False).read_text(encoding="utf-8")
     for entry in ("0.900 ± 0.002 [0.859]", "0.800 ± 0.002 ● [0.819]", "0.950 ± 0.002 ○", "(3 of 10) [0.783]"):
         assert entry in text
-    assert "not yet run (0 of 10) [0.835]" in text and "Mean rank (0 of 4 sets)" in text and "33 of 480" in text
+    assert "not yet run (0 of 10) [0.835]" in text and "Mean rank (0 of 4 sets)" in text and "33 of 560" in text
     assert "reaches the published mean on sonar;" in text and "![" not in text
 
 

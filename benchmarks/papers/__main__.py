@@ -9,15 +9,16 @@ from pathlib import Path
 import torch
 
 from .. import data
-from .experiments import EXPERIMENTS, run
-from .store import Store
+from ..command import run
+from ..store import Store
+from .experiments import EXPERIMENTS
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 RESULTS, DOCS, QUICK = REPOSITORY / "benchmarks/results/papers", REPOSITORY / "docs", REPOSITORY / "build/papers-quick"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.papers", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks papers", description=__doc__)
     add = parser.add_argument
     add("commands", nargs="+", choices=[*EXPERIMENTS, "all", "status", "report"], help="run in the order given")
     add("--quick", action="store_true", help="tiny versions, which only check the code; they go to build/papers-quick")

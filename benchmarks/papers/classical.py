@@ -14,8 +14,8 @@ from gpytorch_baker import predict
 from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
 
 from .. import data, gps
+from ..store import Result
 from . import metrics
-from .store import Result
 
 
 def default_gp(split: data.Split, seed: int, **options: int) -> tuple[Tensor, Result]:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from .. import data
+from ..store import Cell, Result
 from . import methods, metrics, selection, training
 from .selection import Candidate
-from .store import Cell, Result
 
 EPOCHS = {"MNIST": 16, "FashionMNIST": 28, "CIFAR10": 24}
 KERNEL_EPOCHS = 2

@@ -11,6 +11,7 @@ from gpytorch.kernels import Kernel, LinearKernel, RBFKernel, ScaleKernel, Spect
 from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor, nn
 
+from gpytorch_baker.bridge import bridges
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor
 
@@ -21,7 +22,7 @@ DEEP_KERNELS = ("DKL-LI", "DKL-GA", "DKL-SM")  # each starts from the trained DN
 BRIDGES: dict[str, dict[str, Any]] = {
     "SRFF": {"posterior": "point", "stationary": True},
     "DSKN": {"posterior": "point"},
-    "BaKer-Net": {},
+    "BaKer-Net": {"initial_scale": 0.3},
 }
 NETWORKS = ("DNN", *BRIDGES)
 METHODS = ("DNN", *DEEP_KERNELS, *BRIDGES)
@@ -95,7 +96,7 @@ def build(
 ) -> training.Objective:
     """The objective of one of ``NETWORKS``, initialized from the data.
 
-    :param kl_factor: A factor on a BaKer-Net's default KL weight.
+    :param kl_factor: A factor on the KL weight min(1, 3 n / P), for n rows and P frequencies.
     :param options: For ``BaKerNet``.
     """
     torch.manual_seed(seed)
@@ -108,7 +109,7 @@ def build(
     else:
         net = BaKerNet(x.size(-1), num_outputs, widths=widths, **options)
     elbo = training.objective(net, likelihood, x, y)
-    elbo.kl_weight *= kl_factor
+    elbo.kl_weight = kl_factor * min(1, 3 * len(y) / sum(bridge.noise.numel() for bridge in bridges(net)))
     return elbo
 
 

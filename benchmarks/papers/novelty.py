@@ -11,10 +11,10 @@ from torchvision.transforms.functional import InterpolationMode, rotate
 from gpytorch_baker import NoveltyScore, freeze
 
 from .. import data
+from ..store import Cell, Result
 from . import convnets, metrics, training
 from .scores import ANGULAR, Scores, gp_scores, sample_scores
 from .selection import describe
-from .store import Cell, Result
 
 Scorer = Callable[[Tensor], tuple[Tensor, Scores]]  # images to class probabilities and novelty scores
 

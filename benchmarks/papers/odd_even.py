@@ -10,8 +10,8 @@ from gpytorch_baker import Prediction
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
 
 from .. import data
+from ..store import Cell, Result
 from . import convnets, metrics, training
-from .store import Cell, Result
 
 METHODS = ("DNN", "DNN-BN", "DKL", "DKL-BN")
 STEPS = {10: 60, 100: 100, 1000: 250, 10000: 468, 50000: 781}  # for each n, in batches of 64 or of n / 2

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import data
+from ..store import Cell, Result
 from . import classical, methods, metrics, selection
 from .selection import Candidate
-from .store import Cell, Result
 
 CLASSIFICATION = ("a3a", "ionosphere", "sonar", "wdbc")
 REGRESSION = ("airfoil", "power", "wine-red", "wine-white")

@@ -4,8 +4,8 @@ import torch
 
 from gpytorch_baker import kl_divergence
 
+from ..store import Cell, Result
 from . import methods, metrics, tabular
-from .store import Cell, Result
 
 KL_FACTORS = (0.1, 1.0, 10.0)
 

@@ -7,8 +7,8 @@ import torch
 
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
 
+from ..store import Cell, Result
 from . import convnets, methods, training
-from .store import Cell, Result
 
 
 def measure(network: str, method: str, steps: int, **model: Any) -> Result:

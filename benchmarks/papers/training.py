@@ -1,6 +1,5 @@
-"""One training loop and one way to predict, for every network and deep kernel here."""
+"""How every network and deep kernel here is started, trained and asked to predict."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +15,8 @@ from gpytorch_baker.likelihoods import SoftmaxLikelihood
 from gpytorch_baker.mlls import NetworkELBO
 from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import collect_statistics
+
+from ..training import ascend, batches, on_batches
 
 Objective = NetworkELBO | VariationalELBO  # each holds its model and its likelihood
 Steps = Iterator[tuple[int, float]]  # after each step, their number and its loss
@@ -36,13 +37,6 @@ def objective(model: nn.Module, likelihood: Likelihood, x: Tensor, y: Tensor) ->
     """Initialize the model from the data. Without a bridge, ``NetworkELBO`` is the mean log likelihood."""
     initialize_from_data(model, x, y, likelihood=likelihood)
     return (VariationalELBO if isinstance(model, DKLBN) else NetworkELBO)(likelihood, model, num_data=len(y))
-
-
-def batches(num_rows: int, batch_size: int, seed: int) -> Iterator[Tensor]:
-    """The rows of full batches, epoch after epoch, in an order that only the seed decides."""
-    generator, size = torch.Generator().manual_seed(seed), min(batch_size, num_rows)
-    while True:
-        yield from torch.randperm(num_rows, generator=generator)[: num_rows // size * size].view(-1, size)
 
 
 def descend(
@@ -69,18 +63,10 @@ def descend(
         {"params": [p for p in elbo.model.parameters() if p not in known], "lr": gp_lr or lr},
         {"params": elbo.likelihood.parameters(), "lr": NOISE_LR},
     ]
-    optimizer = torch.optim.Adam(groups, lr=lr, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda t: min(1, (t + 1) / max(warmup * steps, 1)) * (1 + math.cos(math.pi * t / steps)) / 2
-    )
-    counter = tqdm(range(1, steps + 1), unit="step", leave=False, disable=None, delay=2)
-    for step, rows in zip(counter, batches(len(y), batch_size, seed), strict=False):
-        optimizer.zero_grad()
-        loss = -elbo(elbo.model(x[rows]), y[rows])
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        yield step, loss.item()
+    objective = on_batches(lambda x, y: elbo(elbo.model(x), y), x, y, batches(len(y), batch_size, seed))
+    values = tqdm(ascend(objective, groups, lr, steps, warmup), total=steps, leave=False, disable=None, delay=2)
+    for step, value in enumerate(values, 1):
+        yield step, -value.item()
 
 
 def pretrain(network: nn.Sequential, x: Tensor, y: Tensor, *, steps: int, **schedule: Any) -> None:

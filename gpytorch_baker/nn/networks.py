@@ -58,7 +58,8 @@ class BaKerNet(nn.Module):
     def lenet(cls, input_shape: Sequence[int], num_outputs: int, **options: Any) -> "BaKerNet":
         """LeNet-5 in BaKer layers: 6 and 16 filters of 5 x 5, each with 2 x 2 max pooling, then 120 and 84 units.
 
-        It takes images, ``... x n x input_shape``, or the same as flat rows, which is what a GP passes on.
+        It takes images, ``... x n x input_shape``, or the same as flat rows, which is what a GP passes on. Its
+        ``initial_scale`` is 0.1 by default.
 
         :param input_shape: ``(channels, height, width)``, of at least 16 x 16 pixels.
 
@@ -71,6 +72,7 @@ class BaKerNet(nn.Module):
         sides = [(check_count("An image's side", side, minimum=16) - 12) // 4 for side in input_shape[1:]]
         if options.pop("ard", False):
             raise ValueError("ard=True gives each column of a table a lengthscale. For images, leave it out.")
+        options = {"initial_scale": 0.1} | options
         net = cls(16 * math.prod(sides), num_outputs, widths=(120, 84), **options)
         first, second = BaKerConv2d(channels, 6, 5, **options), BaKerConv2d(6, 16, 5, **options)
         net.input_shape = torch.Size(input_shape)

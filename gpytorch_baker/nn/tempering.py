@@ -11,6 +11,7 @@ from ..bridge import Bridge, bridges
 from ..draws import clock
 
 KL_BUDGET = 3.0
+MAX_KL_WEIGHT = 0.1
 COLLAPSED_SHARE = 0.1
 STEPS_PER_CHECK = 50
 
@@ -67,10 +68,11 @@ def default_kl_weight(model: nn.Module, num_data: int) -> float:
 def temper(model: nn.Module, num_data: int) -> float:
     r"""Give every BaKer layer in ``model`` a ``kl_weight`` that will not collapse it, and return that weight.
 
-    .. math:: \lambda = \min(1, 3 n / P)
+    .. math:: \lambda = \min(0.1, 3 n / P)
 
     for :math:`n` training points and :math:`P` random frequencies. At the optimum each frequency's noise costs up to
-    :math:`\lambda / 2` nats of log likelihood, so the cost per point has one bound for networks of any size.
+    :math:`\lambda / 2` nats of log likelihood, so the cost per point has one bound for networks of any size. With many
+    rows a weight above 0.1 still underfits.
     ``NetworkELBO`` uses the same weight by default. Call this for layers that are trained under a GP's objective.
 
     >>> from gpytorch_baker.nn import BaKerLinear
@@ -90,4 +92,4 @@ def _bridges_with_kl(model: nn.Module) -> list[LayerBridge]:
 
 def _tempered_weight(layers: list[LayerBridge], num_data: int) -> float:
     size = sum(bridge.shape.numel() * (1 if bridge.stationary else 2) for bridge in layers)
-    return min(1.0, KL_BUDGET * check_count("num_data", num_data) / max(size, 1))
+    return min(MAX_KL_WEIGHT, KL_BUDGET * check_count("num_data", num_data) / max(size, 1))

@@ -3,9 +3,10 @@
 from pathlib import Path
 from string import Template
 
-from ..store import Cell, Store
+from ...report import table
+from ...store import Cell, Store
 from . import baker_nets, dkl_bn, uncertainty
-from .page import NOT_RUN, Page, table
+from .page import NOT_RUN, Page
 
 
 def progress(page: Page) -> str:

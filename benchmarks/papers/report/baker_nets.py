@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from ...data import SHAPES
+from ...report import table
 from .. import metrics, published, tabular
 from ..methods import BATCH_SIZE, DEEP_KERNELS, METHODS, NETWORKS
 from ..selection import describe
-from .page import NOT_RUN, Page, panels, table
+from .page import NOT_RUN, Page, panels
 
 
 def owner(method: str) -> str:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ...report import table
 from .. import published
-from .page import NOT_RUN, Page, panels, table
+from .page import NOT_RUN, Page, panels
 
 
 def by_size(page: Page) -> str:

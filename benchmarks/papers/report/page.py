@@ -1,6 +1,6 @@
 """What the sections of the report share: Markdown tables, figures, and the words for unfinished work."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..store import Cell, Result, Store
+from ...store import Cell, Result, Store
 
 NOT_RUN = "not yet run"
 
@@ -57,11 +57,6 @@ class Page:
 def panels(count: int, width: float = 3.8, height: float = 3.0) -> tuple[Figure, list[Any]]:
     figure = Figure(figsize=(width * count, height), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
-
-
-def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
 
 
 def filled(name: str, entries: Sequence[Any], width: int) -> list[Any]:

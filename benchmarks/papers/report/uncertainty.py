@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from ...report import table
+from ...store import Result
 from ..novelty import CHOSEN
-from ..store import Result
-from .page import NOT_RUN, Page, filled, panels, table
+from .page import NOT_RUN, Page, filled, panels
 
 
 def validation_aurocs(result: Result) -> dict[str, float]:

@@ -50,7 +50,7 @@ class Store:
         """The results of those cells that are finished."""
         return [record["result"] for record in map(self.record, cells) if record]
 
-    def compute(self, cell: Cell) -> bool:
+    def compute(self, cell: Cell, rerun: bool = False) -> bool:
         """Compute and store the cell, unless it is finished or another process has it. Return whether this call did."""
         claim = self._lock(f"{cell.group}.{cell.name}")
         try:
@@ -58,7 +58,7 @@ class Store:
         except Timeout:
             return False
         try:
-            if self.record(cell):
+            if self.record(cell) and not rerun:
                 return False
             start = time.process_time()
             result = rounded(cell.function(**cell.settings))

@@ -1,0 +1,40 @@
+"""Run a benchmark. Finished cells are kept in benchmarks/results, so a run resumes, and processes can share it."""
+
+import argparse
+import runpy
+import sys
+
+BENCHMARKS = {
+    "estimators": "the estimators on small tables, against tuned baselines",
+    "large": "the default regressor on large, uneven data",
+    "frames": "data frames and counts, against boosting",
+    "forecasts": "forecasts, against SARIMA and ETS",
+    "pretrained": "DKL-BN on frozen encoders",
+    "series": "the kernels in an exact GP, against GPyTorch's",
+    "copulas": "whether the copula and a correlated prior matter",
+    "bayesopt": "Bayesian optimization",
+    "active": "active learning",
+    "speed": "each piece of work beside its baseline",
+    "papers": "the experiments of both papers",
+    "figure1": "how random frequencies leave local minima",
+    "gradients": "the variance of the gradient estimators",
+    "basics": "BaKerKernel on airfoil and on a season, and DKL-BN on odd against even digits",
+    "networks": "a default BaKerNet against DSKN",
+    "dklbn": "DKL-BN on ten classes of images",
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(f"  {name:12}{topic}" for name, topic in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("name", nargs="?", choices=BENCHMARKS, metavar="NAME", help="one of those below")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="its own; see NAME --help")
+    options = parser.parse_args()
+    if options.name is None:
+        parser.print_help()
+    else:
+        sys.argv[1:] = options.arguments
+        runpy.run_module(f"benchmarks.{options.name}", run_name="__main__", alter_sys=True)
