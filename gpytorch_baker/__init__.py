@@ -1,5 +1,13 @@
 """Random kernels for GPyTorch: BaKer-Nets' copula kernels and batch-normalized deep kernels (DKL-BN)."""
 
+import warnings
+
+import torch  # noqa: F401  # outside the block, which would drop the warning filters that it sets
+
+with warnings.catch_warnings():  # linear_operator uses a deprecated part of torch, which a user cannot change
+    warnings.filterwarnings("ignore", ".*torch.jit.script.* is deprecated")
+    import linear_operator  # noqa: F401
+
 from . import copulas, distributed, kernels, likelihoods, mlls, models, nn, posteriors, settings, variational
 from ._utils.moved import add_former_modules
 from .bridge import kl_divergence
@@ -7,7 +15,7 @@ from .draws import redraw
 from .initialization import initialize_from_data
 from .prediction import Frozen, NoveltyScore, Prediction, freeze, predict
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 add_former_modules()
 

@@ -613,7 +613,6 @@ def test_a_kernel_pays_for_a_users_copula():
 
 
 def test_the_manual_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/copulas.md").read_text(), re.DOTALL)
-    namespace = {}
-    exec("\n".join(blocks), namespace)
+    text, namespace = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text(), {"torch": torch}
+    exec(re.search(r"(?s)## Adding a copula.*?```python\n(.*?)```", text)[1], namespace)
     assert_close(namespace["FGMCopula"](0.9).kendall_tau(), torch.tensor(0.2))

@@ -1,6 +1,9 @@
 """The demo, the README's code, and short runs on real data."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,6 @@ from gpytorch.kernels import ScaleKernel
 
 from benchmarks import basics, data, gps
 from gpytorch_baker import predict
-from gpytorch_baker.__main__ import main
 from gpytorch_baker.kernels import BaKerKernel
 
 from .helpers import our_warnings, require_data, require_python_for
@@ -18,13 +20,14 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-def test_the_demo(capsys):
-    main(["--steps", "150"])
-    rows = {line[:24].strip(): line[24:].split() for line in capsys.readouterr().out.splitlines() if line[:2] == "  "}
-    assert list(rows) == ["BaKerKernel", "stock RBFKernel", "DKL-BN", "stock DKL"]
-    assert float(rows["BaKerKernel"][0]) < 0.85  # the RMSE of standardized targets
-    assert float(rows["DKL-BN"][0]) > 0.9
-    assert [float(row[2]) > 0 for row in rows.values()] == [True, False, True, False]
+def test_the_demo_shows_the_advantage_and_prints_no_warning(tmp_path):
+    command = [sys.executable, "-m", "gpytorch_baker", "--steps", "150", "--plot", tmp_path / "demo.png"]
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "") and (tmp_path / "demo.png").exists()
+    rows = [line for line in run.stdout.splitlines() if re.match(r"  \S", line)]
+    stock, ours, stock_deep, dklbn = ([float(value) for value in row[32:].split()] for row in rows)
+    assert ours[1] < stock[1] - 0.2 and stock[3] < 0.85 < ours[3]  # the NLL, and the coverage where the noise is large
+    assert dklbn[0] > 0.9 and dklbn[2] > max(stock_deep[2], 0.9)
 
 
 PAGES = [

@@ -1,4 +1,4 @@
-"""The module in ``docs/lightning.md``, under a real ``Trainer``."""
+"""The module in ``docs/training.md``, under a real ``Trainer``."""
 
 import copy
 import itertools
@@ -28,8 +28,8 @@ pytestmark = pytest.mark.filterwarnings("error::gpytorch_baker.settings.BaKerWar
 def page(tmp_path, monkeypatch):
     """What the page defines before it trains."""
     monkeypatch.chdir(tmp_path)
-    text, namespace = (Path(__file__).parents[1] / "docs" / "lightning.md").read_text(), {"__name__": "docs"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[:2]), namespace)
+    text, namespace = (Path(__file__).parents[1] / "docs" / "training.md").read_text(), {"__name__": "docs"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text.partition("## Lightning")[2], re.DOTALL)[:2]), namespace)
     return SimpleNamespace(**namespace)
 
 

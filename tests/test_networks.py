@@ -443,10 +443,24 @@ def test_the_default_weight_and_a_chosen_one():
 
     assert factor() == pytest.approx(3 * 40 / 2400)
     assert factor(stationary=True) == pytest.approx(3 * 40 / 1200)
-    assert factor(10000) == factor(kl_weight=1.0) == factor(kl_weight=0.1) == factor(posterior="point") == 1
+    assert factor(10000) == 0.1
+    assert factor(kl_weight=1.0) == factor(kl_weight=0.1) == factor(posterior="point") == 1
     net = BaKerNet(2, 1, widths=(100, 10))
     assert [temper(net, 40)] * 2 == [bridge.kl_weight for bridge in bridges(net)] == pytest.approx([0.05] * 2)
     assert gaussian_elbo(net).kl_factor == 1  # not tempered twice
+
+
+def test_learned_lengthscales_divide_the_columns_and_find_the_one_that_matters():
+    x = torch.randn(200, 3)
+    net = BaKerNet(3, 1, widths=[16], ard=True)
+    elbo = gaussian_elbo(net, 200)
+    train(lambda: elbo(net(x), (3 * x[:, 1]).sin()), elbo, 200, lr=0.03)
+    assert net.raw_lengthscale.argmin() == 1
+    plain = BaKerNet(3, 1, widths=[16])
+    assert plain.load_state_dict(net.state_dict(), strict=False).unexpected_keys == ["raw_lengthscale"]
+    assert_close(plain(x / net.raw_lengthscale.exp()), net(x))
+    with pytest.raises(ValueError, match="For images"):
+        BaKerNet.lenet((1, 16, 16), 2, ard=True)
 
 
 def test_the_warm_up_counts_steps_not_calls():
@@ -472,7 +486,7 @@ def test_a_resumed_warm_up_equals_one_never_stopped():
     train(lambda: first(first.model(x), y), first, 3, optimizer=optimizers[0])
     second.load_state_dict(first.state_dict())
     optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
-    assert second.kl_factor == pytest.approx(4 / 6)
+    assert second.kl_factor == pytest.approx(0.1 * 4 / 6)
     for elbo, optimizer in zip((first, second), optimizers, strict=True):
         train(lambda elbo=elbo: elbo(elbo.model(x), y), elbo, 4, optimizer=optimizer)
     assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
@@ -487,7 +501,7 @@ def test_a_warm_up_that_sees_no_steps_warns():
             redraw(layer)
     assert ["elbo.warmup.step()" in message for message in messages] == [True]
     elbo.warmup.step()
-    assert elbo.kl_factor == pytest.approx(0.2)
+    assert elbo.kl_factor == pytest.approx(0.1 * 2 / 10)
 
 
 @pytest.mark.parametrize("kl_weight", [1.0, None])

@@ -59,6 +59,7 @@ CASES = {
     "net, classes": lambda: network(net(3), likelihoods.SoftmaxLikelihood(3, 3), labels(3)),
     "net, frank, tempered": lambda: network(net(copula="frank", kl_weight=0.25)),
     "net, stationary": lambda: network(net(stationary=True)),
+    "net, ard": lambda: network(net(ard=True)),
     "net, dskn": lambda: network(net(posterior="point")),
     "net, convolutional": lambda: network(convolutional()),
     "net, layer used twice": lambda: network(used_twice()),
