@@ -12,13 +12,16 @@ from gpytorch_baker.models import DKLBN
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 
 from . import command, data
-from .gps import ExactGP, fit_exact, fit_svgp
+from .gps import MANY_PAIRS, MANY_PAIRS_SCHEDULE, ExactGP, fit_exact, fit_svgp
 from .store import Cell
 from .training import maximize, on_batches
 
-AIRFOIL_KERNELS: dict[str, dict[str, dict]] = {
-    "exact": {"RBF": {}, "BaKer": {}, "BaKer, 1,024 pairs": {"num_pairs": 1024}},
-    "SVGP": {"RBF": {}, "BaKer": {}},
+AIRFOIL_FITS = {  # the options of a BaKerKernel, or None for RBF; the fit; its steps and its rate
+    "exact, RBF": (None, fit_exact, 100, 0.1),
+    "exact, BaKer": ({}, fit_exact, 100, 0.1),
+    "exact, BaKer, many pairs": (MANY_PAIRS, fit_exact, *MANY_PAIRS_SCHEDULE),
+    "SVGP, RBF": (None, fit_svgp, 1000, 0.01),
+    "SVGP, BaKer": ({}, fit_svgp, 1000, 0.01),
 }
 
 
@@ -31,15 +34,13 @@ def regression_scores(model: torch.nn.Module, split: data.Split) -> dict[str, fl
 
 
 def airfoil(seed: int) -> dict[str, dict[str, float]]:
-    """A 50/50 split, standardized; 100 steps at 0.1 for the exact GP, 1,000 at 0.01 with 128 inducing points."""
+    """A 50/50 split, standardized. The SVGP has 128 inducing points."""
     split = data.standardized(data.random_split(*data.table("tabular/airfoil"), seed))
     scores = {}
-    for kind, fit, steps, lr in (("exact", fit_exact, 100, 0.1), ("SVGP", fit_svgp, 1000, 0.01)):
-        for name, options in AIRFOIL_KERNELS[kind].items():
-            torch.manual_seed(seed)
-            kernel = RBFKernel(ard_num_dims=5) if name == "RBF" else BaKerKernel(5, **options)
-            model = fit(split.train_x, split.train_y, ScaleKernel(kernel), steps, lr)
-            scores[f"{kind}, {name}"] = regression_scores(model, split)
+    for name, (options, fit, steps, lr) in AIRFOIL_FITS.items():
+        torch.manual_seed(seed)
+        kernel = RBFKernel(ard_num_dims=5) if options is None else BaKerKernel(5, **options)
+        scores[name] = regression_scores(fit(split.train_x, split.train_y, ScaleKernel(kernel), steps, lr), split)
     return scores
 
 
@@ -71,8 +72,7 @@ def periodic(seed: int) -> dict[str, dict[str, float]]:
 
 def fit_bridge_alone(split: data.Split, posterior: str) -> ExactGP:
     """8 pairs of equal amplitude, from a random start that has not seen the targets; 1,000 steps at 0.01."""
-    kernel = BaKerKernel(1, num_pairs=8, posterior=posterior)
-    kernel.raw_amplitudes.requires_grad_(False)
+    kernel = BaKerKernel(1, num_pairs=8, posterior=posterior, learn_amplitudes=False)
     model = ExactGP(split.train_x, split.train_y, ScaleKernel(kernel))
     initialize_from_data(model, split.train_x)
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)

@@ -11,6 +11,9 @@ from gpytorch_baker.variational import CopulaVariationalStrategy
 
 from .training import maximize
 
+MANY_PAIRS = {"num_pairs": 1024, "initial_scale": 1.0, "learn_amplitudes": False}  # a BaKerKernel that is close to RBF
+MANY_PAIRS_SCHEDULE = 300, 0.03  # steps and rate. At 0.1, the noise of the draws can carry the lengthscale off
+
 
 class ExactGP(gpytorch.models.ExactGP):
     def __init__(self, x: Tensor, y: Tensor, kernel: Kernel) -> None:

@@ -14,7 +14,7 @@ from gpytorch_baker import initialize_from_data, predict
 from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKernel, WarpedBaKerKernel
 
 from . import command, data
-from .gps import ExactGP
+from .gps import MANY_PAIRS, MANY_PAIRS_SCHEDULE, ExactGP
 from .store import Cell
 from .training import maximize
 
@@ -43,7 +43,7 @@ KERNELS: dict[str, Callable[[int], stock.Kernel]] = {
     "SpectralDelta": lambda d: stock.SpectralDeltaKernel(d, num_deltas=128, ard_num_dims=d),
     "RFF": lambda d: stock.RFFKernel(128, d, ard_num_dims=d),
     "BaKer": BaKerKernel,
-    "BaKer, 1,024 pairs": lambda d: BaKerKernel(d, num_pairs=1024),
+    "BaKer, many pairs": lambda d: BaKerKernel(d, **MANY_PAIRS),
     "Deep": DeepBaKerKernel,
     "Expected": ExpectedBaKerKernel,
     "Warped RBF": lambda d: WarpedBaKerKernel(stock.RBFKernel(ard_num_dims=d), d),
@@ -99,7 +99,8 @@ def fit(task: str, name: str, split: data.Split) -> ExactGP:
     if name.startswith("Spectral"):
         start_spectral(kernel, x, y)
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    maximize(lambda: mll(model(x), y), model, STEPS, LR, cosine=True)
+    steps, lr = MANY_PAIRS_SCHEDULE if name == "BaKer, many pairs" else (STEPS, LR)
+    maximize(lambda: mll(model(x), y), model, steps, lr, cosine=True)
     model.set_train_data(split.train_x, split.train_y, strict=False)
     return model
 

@@ -45,6 +45,15 @@ def test_the_code_in_the_docs_runs_without_warnings(page, tmp_path, monkeypatch)
     assert messages == []
 
 
+def test_fixed_amplitudes_stay_equal_also_where_the_periodogram_has_a_peak():
+    split, spreads = basics.periodic_split(100), {}
+    for learn in (True, False):
+        kernel = BaKerKernel(1, num_pairs=8, learn_amplitudes=learn)
+        gps.fit_exact(*split[:2], ScaleKernel(kernel), 3, 0.1)
+        spreads[learn] = kernel.amplitudes.std()
+    assert spreads[False] == 0 and spreads[True] > 0.1
+
+
 def test_the_learned_bridge_forecasts_a_season_and_the_prior_does_not():
     split, errors = basics.periodic_split(100), {}
     for posterior in ("full", "prior"):

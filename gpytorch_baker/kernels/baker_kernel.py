@@ -21,6 +21,8 @@ class BaKerKernel(FeatureKernel, SpectralKernel):
 
     :param num_dims: The number of (active) input columns.
     :param num_pairs: :math:`M`.
+    :param learn_amplitudes: If False, they stay equal, so that no few pairs can take over the variance. With many pairs
+        and ``initial_scale=1.0`` the kernel then fits about as the classic one does.
     :param options: Those of :class:`~gpytorch_baker.bridge.Bridge`, and ``Kernel``'s ``batch_shape``, ``active_dims``,
         ``lengthscale_prior``, ``lengthscale_constraint`` and ``ard_num_dims`` (None for one shared lengthscale).
 
@@ -33,8 +35,10 @@ class BaKerKernel(FeatureKernel, SpectralKernel):
     True
     """
 
-    def __init__(self, num_dims: int, *, num_pairs: int = 128, **options: Any) -> None:
+    def __init__(self, num_dims: int, *, num_pairs: int = 128, learn_amplitudes: bool = True, **options: Any) -> None:
         super().__init__(num_dims, num_pairs, **options)
+        if not learn_amplitudes:
+            self.raw_amplitudes.requires_grad_(False)
 
     def _features(self, x: Tensor) -> Tensor:
         location, scale = self._prior()
