@@ -51,7 +51,10 @@ def as_inputs(X: Any) -> Any:
     if is_into_dataframe(X) or np.ma.isMaskedArray(X):
         return X
     if hasattr(X, "to_frame"):
-        raise ValueError(f"X must be a 2D table, but is a {type(X).__name__}. For one column pass X.to_frame().")
+        raise ValueError(
+            f"X must be a 2D table, but is a {type(X).__name__}. For one column pass X.to_frame(), and for one row "
+            "select it with a list, as in frame.iloc[[0]]."
+        )
     if sparse.issparse(X):
         work, fix = f"A dense copy of the sparse X of shape {X.shape}", "Pass the categories themselves, in a frame."
         require_memory(8 * math.prod(X.shape), torch.device("cpu"), work, fix)
