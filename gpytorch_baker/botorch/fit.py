@@ -49,7 +49,7 @@ def fit_over_draws(
 
 def _adam(mll: MarginalLogLikelihood, lr: float, network_lr: float, parameters: list[Tensor]) -> Adam:
     weights = {p for module in mll.modules() if isinstance(module, BatchNormExtractor) for p in module.parameters()}
-    bare = {
+    untransformed = {
         parameter
         for _, parameter, constraint in mll.named_parameters_and_constraints()
         if constraint is not None and not constraint.enforced and (constraint.lower_bound > 0).all()
@@ -57,14 +57,14 @@ def _adam(mll: MarginalLogLikelihood, lr: float, network_lr: float, parameters: 
 
     @torch.no_grad()
     def to_logarithms(*_: Any) -> None:
-        for parameter in bare:
+        for parameter in untransformed:
             if parameter.grad is not None:
                 parameter.grad.mul_(parameter)
             parameter.log_()
 
     @torch.no_grad()
     def from_logarithms(*_: Any) -> None:
-        for parameter in bare:
+        for parameter in untransformed:
             parameter.exp_()
 
     def end_all_draws(*_: Any) -> None:

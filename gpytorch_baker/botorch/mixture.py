@@ -181,11 +181,8 @@ class MixtureGP(SingleTaskGP):
             raise ValueError(f"idcs must be some of the {self.num_outputs} outputs, but got {idcs}.")
         model = replicate(self)
         if self.num_outputs > 1:
-            model._keep_outputs(idcs)
+            model._num_outputs, model._aug_batch_shape = len(idcs), keep_outputs(model, model._aug_batch_shape, idcs)
         return model
-
-    def _keep_outputs(self, indices: list[int]) -> None:
-        self._num_outputs, self._aug_batch_shape = len(indices), keep_outputs(self, self._aug_batch_shape, indices)
 
     def moment_matched(self) -> MomentMatched:
         """A model of one Gaussian with the mixture's mean and covariance, for what takes no ensemble.
@@ -233,7 +230,7 @@ class MixtureGP(SingleTaskGP):
             known = known.expand(*known.shape[:-1], y.size(-1))
         noise = join_values(old.noise, old.prior.noise(x, known))
         inputs, targets = join([self.train_inputs[0], x]), join_values(self.train_targets, y)
-        shape = noise.shape if known is not None else ()  # a learned noise may differ between the draws, and no data do
+        shape = noise.shape if known is not None else ()  # a learned noise differs between draws; the targets do not
         targets = targets.expand(torch.broadcast_shapes(targets.shape, inputs.shape[:-1], shape))
 
         model = replicate(self)

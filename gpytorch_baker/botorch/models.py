@@ -89,7 +89,7 @@ class BaKerGP(MixtureGP):
             self.likelihood = _noise_field(x, self._aug_batch_shape, self.likelihood)
         _check_draws(self, self._aug_batch_shape)
         if covar_module is not None:
-            _start(covar_module, x, self.train_targets)
+            _initialize_own_kernel(covar_module, x, self.train_targets)
         if amplitude:
             self.covar_module = _modulated(self.covar_module, x, self._aug_batch_shape)
 
@@ -167,7 +167,7 @@ def _matern(num_dims: int, batch_shape: torch.Size) -> Kernel:
 
 
 def _gaussian(batch_shape: torch.Size) -> Likelihood:
-    """BoTorch's prior, LogNormal(-4, 1), keeps a noise that blurs the optimum of an objective that has none."""
+    """A wider noise prior than BoTorch's LogNormal(-4, 1), which over-smooths the optimum of a noiseless objective."""
     constraint = GreaterThan(1e-6, transform=None, initial_value=3e-3)
     return GaussianLikelihood(LogNormalPrior(-4.0, 2.5), constraint, batch_shape)
 
@@ -188,14 +188,14 @@ def _warped_matern(x: Tensor, batch_shape: torch.Size) -> Kernel:
 
 def _modulated(base: Kernel, x: Tensor, batch_shape: torch.Size) -> Kernel:
     kernel = ModulatedBaKerKernel(base, x.size(-1), batch_shape=batch_shape, num_pairs=NUM_PAIRS, random_weights=False)
-    return _started(kernel, x)
+    return _with_weights_prior(kernel, x)
 
 
 def _noise_field(x: Tensor, batch_shape: torch.Size, default: Any) -> Likelihood:
     """The level of the noise has the prior, the bound and the start of ``default``."""
     level = default.noise_covar
     options = {"noise_prior": level.noise_prior, "noise_constraint": level.raw_noise_constraint}
-    return _started(
+    return _with_weights_prior(
         HeteroskedasticLikelihood(
             x.size(-1), batch_shape=batch_shape, num_pairs=NUM_PAIRS, random_weights=False, **options
         ),
@@ -203,7 +203,7 @@ def _noise_field(x: Tensor, batch_shape: torch.Size, default: Any) -> Likelihood
     )
 
 
-def _started(module: Any, x: Tensor) -> Any:
+def _with_weights_prior(module: Any, x: Tensor) -> Any:
     """With a Normal prior that holds its field near zero, and on the scale of ``x``."""
     module.field.register_prior("weights_prior", NormalPrior(0.0, 1.0), _raw_displacement, _set_raw_displacement)
     return _on_scale_of(module, x)
@@ -225,7 +225,7 @@ def _set_raw_displacement(kernel: Any, value: Tensor) -> None:
     kernel.initialize(raw_displacement=value)
 
 
-def _start(kernel: Kernel, x: Tensor, y: Tensor) -> None:
+def _initialize_own_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
     ours = [part for part in kernel.modules() if isinstance(part, BridgedKernel)]
     if ours and x.size(-2) and not any(part.initialized.any() for part in ours):
         initialize_from_data(kernel, x, y.unsqueeze(-1))

@@ -29,7 +29,7 @@ from .learner import Learner
 from .predictor import Predictor
 from .rows import Rows, Targets, training_rows
 from .serving import FrozenEstimator
-from .targets import read_targets
+from .targets import is_lognormal, read_targets
 from .training import Training
 from .units import Units
 
@@ -161,7 +161,7 @@ class Estimator(BaseEstimator):
         self._keep_summary(learner, training)
 
     def _keep_summary(self, learner: Learner, training: Training) -> None:
-        """Keep whatever else is needed of the training rows."""
+        """Store what a subclass needs of the training rows, which are dropped after the fit."""
 
     def _configured(self, learner: Learner) -> Learner:
         for name, minimum in (("batch_size", 2), ("max_steps", 1), ("num_draws", 1)):
@@ -298,7 +298,7 @@ class Regressor(RegressorMixin, Estimator):
         super()._finish(training, inputs, targets)
         assert targets is not None
         predictor = self._predictor
-        predictor.takes_log = isinstance(self.likelihood, str) and self.likelihood == "lognormal"
+        predictor.takes_log = is_lognormal(self.likelihood)
         self.y_center_, self.y_scale_ = targets.center.squeeze()[()], targets.scale.squeeze()[()]
         self.noise_ = None if predictor.noise is None else predictor.noise.numpy().squeeze()[()] * self.y_scale_**2
         self.likelihood_ = predictor.likelihood

@@ -1,7 +1,6 @@
-"""How sure a model may be, when it is no Bayesian posterior and so cannot say itself.
+"""Calibrates the uncertainty of a model that is no Bayesian posterior, such as a tempered or an early-stopped one.
 
-There is one principle. A correction has a prior that is centred on no change, and the one that is used is its posterior
-mean, given what is known of the model's errors:
+A correction has a prior that is centred on no change. Its posterior mean is used, given the model's errors:
 
 - errors on validation rows make the likelihood;
 - errors on training rows are a lower bound, so they only rule out variances that are too small for them.
@@ -56,7 +55,7 @@ class Correction(NamedTuple):
 
 
 class ValidationResult(NamedTuple):
-    """What the validation rows say of a model.
+    """The validation losses of a model, and the posterior of its corrections.
 
     :param losses: The weighted negative log likelihood of each row, under the most probable correction.
     :param log_posterior: Of the corrections, up to a constant: over ``LOG_FACTORS``, or ``T x LOG_SPREADS x NOISES``.
@@ -70,7 +69,7 @@ class ValidationResult(NamedTuple):
         return self.losses.mean().item()
 
     def beats(self, other: "ValidationResult", price: float = 0.0) -> bool:
-        """Whether the gain is more than its standard error, large enough to matter, and over ``price`` nats in all."""
+        """Whether the mean gain exceeds its standard error plus ``TOLERANCE``, and the total gain ``price`` nats."""
         gains = other.losses - self.losses
         is_clear = len(gains) > 1 and bool(gains.mean() > TOLERANCE + gains.std() / len(gains) ** 0.5)
         return is_clear and bool(gains.sum() > price)
@@ -97,7 +96,7 @@ def validate(latent: Moments, rows: Rows, likelihood: Likelihood) -> ValidationR
 
 
 def calibrate_classes(validation: ValidationResult | None) -> Correction:
-    """The correction of a classifier. Its training rows, which it may get all right, rule nothing out."""
+    """The correction of a classifier, from validation rows alone, since it may make no error on its training rows."""
     if validation is None:
         return Correction()
     return Correction(inverse_temperature=(validation.log_posterior.softmax(0) @ LOG_FACTORS).exp().item())

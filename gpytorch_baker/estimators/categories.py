@@ -36,7 +36,7 @@ def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray) -> np.n
     counts = np.bincount(np.nan_to_num(indices, nan=num_levels).astype(int), weight, num_levels + 1)[:-1]
     is_common = counts >= max(weight.sum() / MAX_INDICATORS, MIN_COUNT)
     kept = np.flatnonzero(counts if num_levels <= MAX_LEVELS else is_common)
-    if len(kept) == num_levels <= 2:  # one says it all
+    if len(kept) == num_levels <= 2:  # one indicator is enough
         return np.append(np.arange(num_levels), (num_levels - 1) / 2)[:, None]
     return (np.arange(num_levels + 1)[:, None] == kept).astype(float)
 
@@ -44,7 +44,7 @@ def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray) -> np.n
 class Copies(NamedTuple):
     """The training rows, each as often as it was observed, since the effects take no weights.
 
-    A row that has its input to itself counts once. Its copies may come from resampling, and would give away its target.
+    A row whose input no other row has counts once: its copies may come from resampling, and would leak its target.
 
     :param rows: The row of each copy.
     :param pool: For each row, a number that it shares with those that must get the same features.

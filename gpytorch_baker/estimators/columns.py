@@ -26,7 +26,7 @@ NUMBERS, DATES, ZONED_DATES, DURATIONS, CATEGORIES = (
     "durations",
     "categories",
 )
-MAX_LEVELS = 12  # of more, only the common ones get an indicator, and it takes two observations to know one
+MAX_LEVELS = 12  # of more, only the common ones get an indicator, and a level that occurs once counts as unseen
 MIN_LOOKALIKES = 0.9  # the share of a text column's distinct values that must look like numbers, or like dates
 SECOND = np.timedelta64(1, "s")
 

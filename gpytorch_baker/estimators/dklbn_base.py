@@ -39,12 +39,12 @@ from .net_learners import DeepKernel
 from .rows import Rows, Targets, merge
 from .training import Training
 
-JITTER = 1e-4  # float32's, which must stay when a table is predicted in float64
+JITTER = 1e-4  # GPyTorch's for float32. It is fixed, since tables are trained in float32 and predicted in float64
 MAX_CHANNELS = 4  # of an image that has them last
 MIN_EMBEDDING_WIDTH = 64
 
 
-def _set_layers(extractor: nn.Module) -> list[Standardize]:
+def _initialized_standardizers(extractor: nn.Module) -> list[Standardize]:
     """The layers that hold the units in which a network was trained."""
     return [layer for layer in extractor.modules() if isinstance(layer, Standardize) and layer.initialized]
 
@@ -63,7 +63,7 @@ class DKLBNEstimator(Estimator):
     def _is_table(self, num_dims: int) -> bool:
         if self.extractor is None:
             return num_dims == 2
-        has_units = self._takes_indices() or bool(_set_layers(self.extractor))
+        has_units = self._takes_indices() or bool(_initialized_standardizers(self.extractor))
         return num_dims == 2 and len(self.extractor.input_shape or ()) < 2 and not has_units
 
     def _takes_indices(self) -> bool:
@@ -198,7 +198,7 @@ class DKLBNEstimator(Estimator):
             kernel=None if self.kernel is None else own_kernel(self.kernel, batch_of(count)),
             mean=own_copy("mean", self.mean, Mean),
         ).float()
-        kept = _set_layers(extractor)
+        kept = _initialized_standardizers(extractor)
         for layer in kept:
             vars(layer)["initialize_from_inputs"] = lambda *_: None
         # A copy of the likelihood, so that its noise keeps the high start that a network needs.
@@ -251,7 +251,7 @@ class DKLBNEstimator(Estimator):
             self._novelty.set_left_out_logits(learner.left_out(rows.take(sampled_rows(rows.size))).mean)
         elif held is not None and held.size > 1:
             earlier = _novelty_score(training.validated(), rest)
-            self._novelty.set_familiar(earlier.part_scores(_readable(held, learner)))
+            self._novelty.set_familiar(earlier.part_scores(_novelty_inputs(held, learner)))
         self._novelty.model = learner.model  # so that a pickle holds the weights once
 
     def novelty_score(self, X: Any) -> np.ndarray:
@@ -271,11 +271,11 @@ class DKLBNEstimator(Estimator):
 def _novelty_score(learner: Learner, rows: Rows) -> NoveltyScore:
     has_labels = rows.num_classes and embedder_of(learner.model) is not None
     return NoveltyScore(
-        learner.model, _readable(rows, learner), learner.likelihood, train_y=rows.y if has_labels else None
+        learner.model, _novelty_inputs(rows, learner), learner.likelihood, train_y=rows.y if has_labels else None
     )
 
 
-def _readable(rows: Rows, learner: Learner) -> Tensor | Source:
+def _novelty_inputs(rows: Rows, learner: Learner) -> Tensor | Source:
     if rows.source is not None:
         return rows.source.take(rows.x)
     return rows.first_views().x if isinstance(learner, EmbeddingLearner) else rows.x

@@ -33,8 +33,9 @@ SOFTMAX_PRIORS = (2.5, 0.5), (0.0, 0.5), (1.0, 1.0)  # of a, g and b
 
 
 class Views(NamedTuple):
-    """:param z: The normalized embeddings, ``n x V x d``.
+    """Training rows, each with ``V`` views.
 
+    :param z: The normalized embeddings, ``n x V x d``.
     :param y: Centred targets or indicators, ``n x 1 x T``.
     :param weight: Of each view, ``n x 1 x 1``.
     """
@@ -85,8 +86,9 @@ class Regression:
 
 
 class Candidate(NamedTuple):
-    """:param loss: The negative log of the left-out likelihood times the prior.
+    """A fit at one lengthscale and one noise.
 
+    :param loss: The negative log of the left-out likelihood times the prior.
     :param scale: For each of the ``T`` outputs, a classifier's inverse temperature or a regression's prior variance.
     :param offset: What is added to the ``T`` outputs.
     """
@@ -186,7 +188,7 @@ class EmbeddingLearner(Learner):
     def condition(self, rows: Rows) -> None:
         """Collect the draws, and halve their spread, as four times the batch size would, until they are small enough.
 
-        The left-out rows have not seen them. So they may add only ``MAX_DRAW_SHARE`` to those rows' squared error.
+        The hyperparameters were chosen without draws, so these may add only ``MAX_DRAW_SHARE`` to the squared error.
         """
         extractor, sample = self.model.extractor, rows.sample(NUM_CHECKED_ROWS)
         collect_statistics(extractor, rows.first_views().input_loader(self.batch_size))

@@ -141,7 +141,7 @@ class Encoding:
         is_known, is_there = (~self.is_unknown(values)).double(), self.is_known.double()
         own, theirs = features.where(is_known > 0, 0), self.rows.where(self.is_known, 0)
         squares = (own * own) @ is_there.mT + is_known @ (theirs * theirs).mT - 2 * own @ theirs.mT
-        distances = (squares + 2) / (is_known @ is_there.mT + 1)  # one more feature, at the usual distance
+        distances = (squares + 2) / (is_known @ is_there.mT + 1)  # a pseudo-feature with squared distance 2
         result = features.unsqueeze(0).repeat(NUM_DONORS, 1, 1)
         for column in self.has_gaps if is_traced(values) else values.isnan().any(0).nonzero()[:, 0].tolist():
             is_own = self.source == column

@@ -79,7 +79,7 @@ class _GP(Incremental):
         return learner
 
     def _kl_weights(self, learner: Learner, rows: Rows) -> Sequence[float]:
-        """The default field switches off what it does not need at no cost in KL, so a lower weight gains nothing."""
+        """The default field can shrink an unused output to zero at no cost in KL, so a lower weight gains nothing."""
         weights = super()._kl_weights(learner, rows)
         return weights[:1] if self.kernel is None and learner.route == "dense" else weights
 

@@ -116,8 +116,13 @@ class DenseRegression(Dense):
             self.model.likelihood = fixed_noise((noise / rows.weight).squeeze(0))
 
 
-def num_test_neighbors(rows: Rows) -> int:
-    return min(round(NUM_TEST_NEIGHBORS * rows.x.size(-1) ** 0.5), MAX_TEST_NEIGHBORS)
+def neighbor_gp(x: Tensor, y: Tensor, likelihood: Likelihood, kernel: Kernel, mean: Mean | None) -> NearestNeighborGP:
+    count = min(round(NUM_TEST_NEIGHBORS * x.size(-1) ** 0.5), MAX_TEST_NEIGHBORS)
+    model = NearestNeighborGP(
+        x, y, likelihood, kernel, mean=mean, num_neighbors=NUM_NEIGHBORS, num_test_neighbors=count
+    )
+    model.training_neighbors.interval = SEARCH_INTERVAL
+    return model
 
 
 class OnNeighbors(Learner):
@@ -139,7 +144,7 @@ class OnNeighbors(Learner):
     def start_lengthscale(self, rows: Rows, kernel: Kernel) -> None:
         """Give ``kernel``, a part of the model, the best of ever shorter lengthscales, down to the rows' spacing.
 
-        A start from a sample of the rows takes for noise whatever varies faster than the sample's spacing.
+        The initial lengthscale comes from a subsample, in which variation finer than its spacing looks like noise.
         """
         self.begin_stage(rows)
         sample, first, values = rows.sample(2 * self.batch_size), kernel.lengthscale, []
@@ -154,11 +159,7 @@ class Neighbors(OnNeighbors, DenseRegression):
 
     def __init__(self, rows: Rows, parts: FieldModel, is_dense: bool) -> None:
         likelihood = likelihood_for(rows, 0.1, is_batched=True, field=parts.noise)[0]
-        options: Any = {"num_neighbors": NUM_NEIGHBORS, "num_test_neighbors": num_test_neighbors(rows)}
-        model = NearestNeighborGP(
-            rows.x, self.model_targets(rows.y), likelihood, parts.kernel, mean=parts.mean, **options
-        )
-        model.training_neighbors.interval = SEARCH_INTERVAL
+        model = neighbor_gp(rows.x, self.model_targets(rows.y), likelihood, parts.kernel, parts.mean)
         Learner.__init__(self, model, likelihood)
         self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
         if is_dense:
@@ -174,7 +175,7 @@ class Neighbors(OnNeighbors, DenseRegression):
             self.model.likelihood = fixed_noise(self.model_targets(rows.noise))
 
     def log_likelihood(self, batch: Rows) -> Tensor:
-        """The gradient is that of the beta-NLL (Seitzer et al., 2022): a row counts by a power of its variance.
+        """The gradient is that of the beta-NLL (Seitzer et al., 2022): each row is weighted by a power of its variance.
 
         Under the plain likelihood, the rows that are predicted best would outweigh the others, whose mean would suffer.
         """

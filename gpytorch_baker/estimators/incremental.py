@@ -11,6 +11,7 @@ from .base import Estimator, cpu_by_default
 from .encoding import Encoding, Table
 from .learner import Learner
 from .rows import Rows, Targets, training_rows
+from .targets import is_lognormal
 from .units import Units
 
 
@@ -45,9 +46,8 @@ class Incremental(Estimator):
     def _encoded(self, x: np.ndarray, data: Targets, repeats: str | None) -> Rows:
         """In the encoding and the units of the fit."""
         fitted = self._predictor
-        takes_log = isinstance(name := getattr(self, "likelihood", None), str) and name == "lognormal"
         is_same = data.num_classes or type(data.likelihood) is type(fitted.likelihood)
-        if not is_same or takes_log != fitted.takes_log:
+        if not is_same or is_lognormal(getattr(self, "likelihood", None)) != fitted.takes_log:
             raise ValueError("likelihood has changed since the fit. Fit anew, with warm_start=False.")
         rows = training_rows(x, data, None, repeats, fitted.targets)[0]
         return rows._replace(x=fitted.features(rows.x)).to(torch.device("cpu"), self._dtype)

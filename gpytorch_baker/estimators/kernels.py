@@ -51,7 +51,7 @@ def matern(nu: float, num_dims: int, batch_shape: torch.Size, is_regression: boo
 def with_lengthscale_prior(module: Any, is_regression: bool = True) -> Any:
     """Add a prior that pulls the columns' lengthscales together.
 
-    A label says less than a number, so for classes it is narrow. Its Cauchy tails still let a few columns stand out.
+    For classes it is narrow, since labels constrain the lengthscales less, but its Cauchy tails allow a few outliers.
     """
     if is_regression:
         module.register_prior("lengthscale_prior", NormalPrior(0.0, REGRESSION_SPREAD), _relative_log_lengthscale)

@@ -16,8 +16,9 @@ NUM_SWEEPS = 20
 
 
 class NewRows(NamedTuple):
-    """:param x: The features, ``n x e``.
+    """Gaussian observations.
 
+    :param x: The features, ``n x e``.
     :param y: Standardized targets, or the means of sites: ``n x T``.
     :param noise: Their variances under each draw, ``K x n x T``.
     """

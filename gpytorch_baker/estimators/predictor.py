@@ -58,7 +58,7 @@ class Predictor:
     :param added_noise: What the calibration adds to the noise of ``noise_model``.
     :param uses_medians: Predict with the medians of the random weights, in the place of draws.
     :param support: For a model that does not widen by itself far from the training rows.
-    :param takes_log: Whether the model is one of the targets' logarithms.
+    :param takes_log: Whether the model was fitted to the logarithms of the targets.
     :param new_rows: Those that the frozen model is conditioned on beside the model's own.
     :param stratified: As for :func:`~gpytorch_baker.freeze`.
     """
@@ -94,13 +94,17 @@ class Predictor:
             state["inputs"] = Encoding.of_numbers(state["inputs"])
         vars(self).update(state)
 
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
     def calibrate(self, validation: ValidationResult | None, rows: Rows, may_narrow: bool) -> None:
         """Set the correction. Its noise replaces one that all training ``rows`` share, and adds to a field's."""
         if rows.num_classes:
             self.correction = calibrate_classes(validation)
             return
         sample = rows.sample(MAX_CALIBRATION_ROWS)
-        x = map_tensors(lambda part: part.to(next(self.model.parameters()).device), sample.x)
+        x = map_tensors(lambda part: part.to(self._device), sample.x)
         prediction = self.frozen.predict(x if self.inputs is None else x.double())
         if self.noise_model is not None:
             sample = sample._replace(noise=noise_of(prediction).mean(0))
@@ -126,7 +130,7 @@ class Predictor:
         x = rows.x.double().unique(dim=0)
         if len(x) > 1:
             x = x[torch.randperm(len(x))[:MAX_ROWS]]
-            values = outputs_last(self.frozen.predict(x.to(next(self.model.parameters()).device))).mean.mean(0)
+            values = outputs_last(self.run(x)).mean.mean(0)
             self.support = Support.of(x.numpy(), values.numpy())
 
     @torch.no_grad()
@@ -150,7 +154,7 @@ class Predictor:
         return x if self.inputs is None else self.inputs(x)
 
     def is_valid(self, x: Tensor) -> Tensor:
-        """For each row, whether it can be predicted. A graph only knows what to do with gaps such as training had."""
+        """For each row, whether it can be predicted. A graph handles NaN only in columns that had some in training."""
         is_fine = x.double().isfinite()
         if self.inputs is not None:
             columns = torch.arange(x.size(-1))
@@ -159,7 +163,7 @@ class Predictor:
         return is_fine.flatten(1).all(1).cpu()
 
     def new_frozen(self) -> Frozen:
-        """Tables go through it in float64, so that not even a row's rounding depends on the other rows."""
+        """For a table it is in float64, since in float32 a row's rounding would depend on the rest of its batch."""
         with torch.inference_mode(False):
             both: Any = nn.ModuleList([self.model, self.noise_model])  # type: ignore[list-item]
             both = both if self.inputs is None else replicate(both).double()
@@ -197,7 +201,7 @@ class Predictor:
 
     def run(self, features: Tensor) -> Prediction:
         """The frozen model's own prediction."""
-        return self.frozen.predict(features.to(next(self.model.parameters()).device))
+        return self.frozen.predict(features.to(self._device))
 
     @property
     def stacked(self) -> StackedDraws | None:
@@ -268,7 +272,7 @@ class Predictor:
     def covariance(self, x: np.ndarray) -> Tensor:
         """``T x n x n``. What the calibration or a gap adds to a row's variance is independent of the other rows."""
         assert self.targets is not None
-        features = self.features(self.tensor(x)).to(next(self.model.parameters()).device)
+        features = self.features(self.tensor(x)).to(self._device)
         joint = self.frozen.covariance(features).double().cpu()
         if not has_batch_of_outputs(self.frozen, features):
             joint = joint.unflatten(1, (len(x), -1)).unflatten(0, (len(x), -1)).diagonal(dim1=1, dim2=3).movedim(-1, 0)
@@ -302,14 +306,12 @@ class Predictor:
         outputs = self._outputs_at(
             lambda rows: self._read(own if rows is features else self.run(rows)), values, features
         )
-        draws, joint = _joint_deviations(
-            frozen, features.to(next(self.model.parameters()).device), raw, count, generator
-        )
+        draws, joint = _joint_deviations(frozen, features.to(self._device), raw, count, generator)
         independent = torch.randn(joint.shape, dtype=torch.float64, generator=generator)
         weights = torch.randn(count, len(raw.mean), dtype=torch.float64, generator=generator)
         deviations = (self.correction.smoothing / len(raw.mean)) ** 0.5 * (raw.mean - raw.mean.mean(0))
-        joint += torch.tensordot(weights, deviations, 1)  # what the smoothing adds varies as the draws do
-        correlated = self.correction._replace(noise=0.0).apply(raw).variance  # the rest is each row's own
+        joint += torch.tensordot(weights, deviations, 1)  # the smoothing has the covariance of the draws' means
+        correlated = self.correction._replace(noise=0.0).apply(raw).variance  # the rest is independent between rows
         shares = (outputs.variance / correlated.clamp_min(1e-300)).clamp_max(1)[draws].sqrt()
         f = outputs.mean[draws] + self.correction.spread * shares * joint
         variance = (outputs.variance - correlated).clamp_min(0)[draws]

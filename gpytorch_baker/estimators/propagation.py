@@ -116,8 +116,9 @@ def _site_terms(
 ) -> tuple[Tensor, Sites]:
     """What each row adds to the log density of the sites' observations, and the sites that match the tilted moments.
 
-    Coupled sites without curvature would overshoot together. So each gets enough precision that even then the mean
-    moves by at most one deviation, times the root of the row's copies. At a fixed point that adds nothing.
+    Coupled sites of near-zero precision overshoot when they are updated at once. So each precision has a floor, at
+    which the mean moves by at most one standard deviation times the root of the row's copies. At a fixed point the
+    floor has no effect.
     """
     (precision, shift), copies = sites, weight.clamp_min(1)
     cavity = marginal.times(-precision / copies, -shift / copies)

@@ -55,6 +55,7 @@ class Rows(NamedTuple):
     :param noise: The known noise variances, ``n x T``.
     :param num_classes: 0 for regression.
     :param likelihood: A regression's, unless its noise is Gaussian.
+    :param time: The feature that is time, if there is one.
     :param source: If the inputs stay outside memory, ``x`` is ``n`` indices into this. A batch and a sample have been
         read, and for a backbone their ``x`` may be a tuple or a dict.
     """
@@ -218,18 +219,18 @@ def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | 
     (array([[1.]]), array([0]), array([3.]))
     """
     kept = np.flatnonzero(weight)
-    group = _ranks(x[kept])
-    row = _ranks(np.column_stack([group, y[kept], *([] if noise is None else [noise[kept]])]))
+    group = _distinct_indices(x[kept])
+    row = _distinct_indices(np.column_stack([group, y[kept], *([] if noise is None else [noise[kept]])]))
     first = np.unique(row, return_index=True)[1]
     index = kept[first]
     return x[index], y[index], np.bincount(row, weight[kept]), group[first], None if noise is None else noise[index]
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
+def _distinct_indices(values: np.ndarray) -> np.ndarray:
     """For each row, its place among the distinct rows, in the order of their bytes."""
     flat = np.ascontiguousarray(values.reshape(len(values), -1) + 0)  # adding 0 turns -0.0 into 0.0
     if flat.dtype.kind == "f":
-        flat[np.isnan(flat)] = np.nan  # of which there are many
+        flat[np.isnan(flat)] = np.nan  # NaN has many bit patterns
     return np.unique(flat.view(f"V{flat.shape[1] * flat.itemsize}").ravel(), return_inverse=True)[1]
 
 
@@ -237,8 +238,8 @@ def likelihood_powers(weight: np.ndarray, group: np.ndarray, repeats: str) -> np
     """Weights as counts of observations.
 
     :param repeats: With ``"observations"`` they stay as they are, or are scaled up to an average of 1. With
-        ``"copies"`` they average 1, since counting copies would prove that there is no noise. With ``"auto"``, the
-        rows that have their input to themselves average 1, if they are the majority and at least ``MIN_GROUPS``.
+        ``"copies"`` they average 1, since counting copies would drive the noise to zero. With ``"auto"``, the
+        rows whose input no other row has average 1, if they are the majority and at least ``MIN_GROUPS``.
 
     >>> likelihood_powers(np.r_[np.full(30, 2.0), 60, 40], np.r_[np.arange(30), 30, 30], "auto")[-3:]
     array([ 1., 30., 20.])

@@ -32,15 +32,15 @@ class TimeTerms:
         options: Any = {"active_dims": [time.feature]}
         terms = [LinearKernel(**options).initialize(variance=1.0).requires_grad_(False)]
         for season in self.seasons:
-            longer = GreaterThan(season.period, torch.exp, torch.log)  # or the term could stand in for the noise
+            longer = GreaterThan(season.period, torch.exp, torch.log)  # or the term could fit the noise
             drift = MaternKernel(1.5, lengthscale_constraint=longer, **options)
             terms.append(SeasonalKernel(season, time.feature) * drift)
         self.kernels = [scaled(term, batch_of(y.size(-1))) for term in terms]
 
     def added_to(self, model: FieldModel) -> FieldModel:
-        """A seasonal series grows as a whole, as in a multiplicative model. Beside other columns only seasons do.
+        """Add the terms. The seasons' amplitude may grow with time, and if time is the only column so may the level.
 
-        In such a series the field also leaves the mean, where it would carry cycles of its own into a forecast.
+        A seasonal series with no other column gets a constant mean, since a field's would add cycles to a forecast.
         """
         trend, *seasons = self.kernels
         if self.is_seasonal_series:

@@ -9,10 +9,9 @@ from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
 from ..kernels.terms import Term, covariance_of_terms, terms_of
-from ..models import NearestNeighborGP
 from ..nn.field import sharing_field_values
 from ..posteriors.neighborhoods import Neighborhoods, distinct
-from .gp_learners import NUM_NEIGHBORS, SEARCH_INTERVAL, Dense, DenseGP, OnNeighbors, fixed_noise, num_test_neighbors
+from .gp_learners import NUM_NEIGHBORS, Dense, DenseGP, OnNeighbors, fixed_noise, neighbor_gp
 from .learner import Learner
 from .likelihoods import batch_of
 from .propagation import Evidence, Normal, Sites, assimilate, evidence_of, propagate
@@ -21,7 +20,7 @@ from .rows import Rows
 DAMPING = 0.6
 FIRST_VARIANCE, FIRST_UPDATES = 9.0, 8  # the first sites are those of rows that are independent, with this variance
 FINAL_SWEEPS, MAX_SWEEPS = 3, 40  # over all rows, and on neighbours over those that have not settled
-SETTLED = 0.1  # the change of a row's posterior mean, in its deviations
+SETTLED = 0.1  # a site has converged if its row's posterior mean moves by fewer standard deviations than this
 NUM_NEAREST = 4
 CHUNK_ROWS = 512
 MAX_FLOAT32_CONDITION = 1e5
@@ -117,9 +116,7 @@ class NeighborSites(SiteLearner, OnNeighbors):
 
     def __init__(self, rows: Rows, kernel: Kernel, mean: Mean | None, likelihood: Likelihood, sites: Sites) -> None:
         mean = ConstantMean(batch_shape=batch_of(rows.num_outputs)) if mean is None else mean
-        counts = {"num_neighbors": NUM_NEIGHBORS, "num_test_neighbors": num_test_neighbors(rows)}
-        model = NearestNeighborGP(rows.x, sites.shift.squeeze(0), GaussianLikelihood(), kernel, mean=mean, **counts)  # type: ignore[arg-type]
-        model.training_neighbors.interval = SEARCH_INTERVAL
+        model = neighbor_gp(rows.x, sites.shift.squeeze(0), GaussianLikelihood(), kernel, mean)
         super().__init__(model, likelihood, sites)
         self.register_buffer("index", rows.position.clone(), persistent=False)  # of each row in the model
         self.register_buffer("positions", rows.position.clone(), persistent=False)  # and the reverse
@@ -161,7 +158,7 @@ class NeighborSites(SiteLearner, OnNeighbors):
         self._regress_on_sites(rows)
 
     def _settle(self, batch: Rows, index: Tensor, search: Neighborhoods) -> Tensor:
-        """Fit sites to their neighbours on all sides. Returns the rows that moved, and the nearest few of each."""
+        """Update sites given earlier and later neighbours. Returns the rows that moved, and the nearest few of each."""
         sites, evidence = self._sites(batch.position), evidence_of(self.likelihood, batch.y.flatten())
         neighbors = search.of_points(self.model.covar_module, batch.x, NUM_NEIGHBORS)
         with sharing_field_values():

@@ -1,4 +1,4 @@
-"""How far an input is from the training rows, for a network whose own variance does not tell."""
+"""How far an input is from the training rows, for a network whose own variance does not grow with that distance."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ USUAL_SHARE = 0.99  # of the training rows lie within the radius of another
 
 
 class Support(NamedTuple):
-    r"""Beyond the training rows, the prediction gives way to the prior as fast as the fitted function changes.
+    r"""Beyond the training rows, the prediction reverts to the prior, over the fitted function's own lengthscale.
 
     .. math:: w(x) = 1 - \exp\big(-(s \max(0, d(x) - r))^2\big)
 

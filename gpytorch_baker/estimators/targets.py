@@ -17,6 +17,10 @@ from .rows import MIN_NOISE
 NAMES = ("gaussian", "student_t", "lognormal", "poisson", "negative_binomial")
 
 
+def is_lognormal(option: Any) -> bool:
+    return isinstance(option, str) and option == "lognormal"
+
+
 def read_targets(option: Any, y: np.ndarray, has_noise: bool) -> tuple[np.ndarray, Likelihood | None]:
     """The targets ``n x T`` as the model sees them, and a new likelihood, or None if the noise on those is Gaussian."""
     name = None if isinstance(option, Likelihood) else check_option("likelihood", option, NAMES)

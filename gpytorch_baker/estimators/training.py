@@ -114,7 +114,7 @@ class Training:
     def _search(self) -> None:
         rows, held = self.rows.hold_out() if self._is_not_bayesian(min(self.kl_weights)) else (self.rows, None)
         self._rest, self._held = rows, held
-        price = 0.0 if self.learner.overfits else 1.0  # a GP needs no tuned weight, so one costs a nat, as in the AIC
+        price = 0.0 if self.learner.overfits else 1.0  # in nats: the AIC's penalty for tuning a GP's KL weight
         for weight in self.kl_weights if held is not None else self.kl_weights[:1]:
             is_first = not self.kl_scores
             self._bar.set_description(f"trying kl_weight {weight:.3g}")

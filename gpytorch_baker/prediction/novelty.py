@@ -172,8 +172,8 @@ class NoveltyScore(nn.Module):
 
     def set_left_out_logits(self, logits: Tensor) -> None:
         """For a model that can give them: the logits at the :func:`sampled_rows`, each as if it were not trained on."""
-        doubt = (_doubt(logits) - self.usual[-1]) / self.spread[-1]
-        self.set_familiar(torch.cat([self.familiar[:, :-1], doubt], -1))
+        scores = (_negative_max_logit(logits) - self.usual[-1]) / self.spread[-1]
+        self.set_familiar(torch.cat([self.familiar[:, :-1], scores], -1))
 
     def forward(self, x: Any) -> Tensor:
         """One score for each input, higher for stranger ones. It has no gradient."""
@@ -228,7 +228,7 @@ class NoveltyScore(nn.Module):
                 of_logits.append(features[-1][:, :0])
             elif sum(map(len, of_logits)) < max_logit_rows:
                 logits = frozen.predict(x).latent.mean.double()
-                of_logits.append(_doubt(logits.mean(0)) if self.uses_logits else _angular_variance(logits))
+                of_logits.append(_negative_max_logit(logits.mean(0)) if self.uses_logits else _angular_variance(logits))
         return torch.cat(features), torch.cat(of_logits)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -261,7 +261,7 @@ def _own_model(model: nn.Module | None, extractor: nn.Module | None) -> Any:
     return replicate(given).eval()
 
 
-def _doubt(logits: Tensor) -> Tensor:
+def _negative_max_logit(logits: Tensor) -> Tensor:
     """Minus the largest of the centred logits ``n x C``, as ``n x 1``."""
     return logits.mean(-1, keepdim=True) - logits.amax(-1, keepdim=True)
 
@@ -272,7 +272,7 @@ def _angular_variance(logits: Tensor) -> Tensor:
 
 
 class _StatisticsReader:
-    """Runs a model's network under its first draw, for each input's statistics. Of many, an even selection."""
+    """Runs a model's network under its first draw, for each input's statistics: at most ``MAX_MOMENTS`` of them."""
 
     def __init__(self, model: Any) -> None:
         self.network = replicate(model.extractor if isinstance(model, GP) else model, share_tensors=True)
