@@ -89,10 +89,15 @@ class Estimator(BaseEstimator):
             raise
         return self
 
+    def _in_memory(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """The arguments of ``fit``, with a dataset read into arrays."""
+        if not is_dataset(X):
+            return X, y
+        X, given = as_arrays(X, bool(self.verbose))
+        return X, given if y is None else y
+
     def _read_and_train(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
-        if is_dataset(X):
-            X, given = as_arrays(X, bool(self.verbose))
-            y = given if y is None else y
+        X, y = self._in_memory(X, y)
         X, y = validate_data(self, as_inputs(X), as_numpy("y", y), skip_check_array=True)
         x, table = self._training_inputs(X, sample_weight)
         self._train(x, self._targets(x, y, sample_weight, noise), table)

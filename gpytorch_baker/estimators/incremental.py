@@ -25,6 +25,7 @@ class Incremental(Estimator):
     def _read_and_train(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
         if not self._continues():
             return super()._read_and_train(X, y, sample_weight, noise)
+        X, y = self._in_memory(X, y)
         before, x = self._task(), self._inputs(X)
         data = self._targets(x, as_numpy("y", y), sample_weight, noise)
         if self._task() != before:
