@@ -314,7 +314,8 @@ def _local_values(
 
     def inputs(rows: np.ndarray) -> Tensor:
         flat = rows.reshape(-1, rows.shape[-1])
-        return (model.model_inputs(flat) if is_estimator else next(gp.parameters()).new_tensor(flat)).view(rows.shape)
+        features = model.model_inputs(flat) if is_estimator else next(gp.parameters()).new_tensor(flat)
+        return features.view(*rows.shape[:-1], -1)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "X does not have valid feature names")
