@@ -159,7 +159,8 @@ def main(arguments: list[str] | None = None) -> None:
     stock = StockDKL(copy.deepcopy(extractor.network), num_features=16, num_classes=10)
     print("\nDigits. The AUROC is for finding rotated ones: by the entropy, and by NoveltyScore.")
     print(f"{'':32}{'accuracy':>12}{'NLL':>12}{'AUROC':>12}")
-    for name, classifier in {"stock deep kernel": stock, "DKL-BN": DKLBN(extractor, num_outputs=10)}.items():
+    classifiers: dict[str, nn.Module] = {"stock deep kernel": stock, "DKL-BN": DKLBN(extractor, num_outputs=10)}
+    for name, classifier in classifiers.items():
         print_row(name, classification_scores(name, classifier, options.steps))
 
 
