@@ -325,6 +325,11 @@ def _local_values(
                 if is_estimator
                 else predict(gp, inputs(points), likelihood, num_draws=num_draws)
             )
+            if ((prediction.observed_mean - prediction.mean).abs() > 1e-3 * prediction.observed_variance.sqrt()).any():
+                raise ValueError(
+                    "This likelihood does not add a noise to the latent function, so there is none to plot. Plot the "
+                    "width of the predicted intervals instead."
+                )
             return _array("The noise", prediction.observed_variance - prediction.variance) ** 0.5
         x, segments = inputs(points), []
         for column in columns if quantity == "lengthscale" else ():

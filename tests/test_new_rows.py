@@ -119,6 +119,13 @@ def test_a_warm_start_goes_on_from_the_fitted_parameters(options):
         estimator.fit(x, np.arange(80) % 3 if "kind" in options else np.c_[y, y])
 
 
+def test_a_warm_start_takes_a_dataset_as_it_does_arrays():
+    x, y = waves(30)
+    dataset = torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(y))
+    fits = quick(warm_start=True).fit(dataset).fit(dataset), quick(warm_start=True).fit(x, y).fit(x, y)
+    assert_allclose(*(fit.predict(x) for fit in fits))
+
+
 def test_a_warm_start_may_move_to_the_neighbours_but_not_to_inducing_points():
     x, y = waves(120)
     estimator = quick(max_steps=30, warm_start=True).fit(x[:50], y[:50])

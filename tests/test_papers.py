@@ -289,7 +289,8 @@ def test_the_report_marks_unfinished_cells_and_tests_only_finished_ones(tmp_path
     for entry in ("0.900 ± 0.002 [0.859]", "0.800 ± 0.002 ● [0.819]", "0.950 ± 0.002 ○", "(3 of 10) [0.783]"):
         assert entry in text
     assert "not yet run (0 of 10) [0.835]" in text and "Mean rank (0 of 4 sets)" in text and "33 of 560" in text
-    assert "reaches the published mean on sonar;" in text and "![" not in text
+    assert "| sonar | Accuracy | 0.859 | **0.900** |  |  |" in text and "reaches 1 of the 11 figures" in text
+    assert "![" not in text
 
 
 @pytest.mark.slow

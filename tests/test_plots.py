@@ -340,3 +340,19 @@ def test_an_estimators_fields_are_in_the_users_units():
         plot_field(*fits[0], columns=[1])
     with pytest.raises(TypeError, match="must be a GP"):
         plot_field(BaKerNet(1, 1, widths=(4,)), x)
+
+
+def test_the_field_of_a_column_whose_gaps_became_a_feature():
+    x = np.random.default_rng(0).random((40, 2))
+    with_gaps = np.where(np.arange(40)[:, None] < [0, 12], np.nan, x)
+    estimator = BaKerGPRegressor(max_steps=2, random_state=0).fit(with_gaps, x[:, 0])
+    assert estimator.model_inputs(x).size(-1) == 3
+    assert (plot_field(estimator, x, columns=[0], ax=Figure().subplots()).lines[0].get_ydata() > 0).all()
+
+
+@pytest.mark.parametrize("likelihood", ["lognormal", "poisson"])
+def test_there_is_no_noise_to_plot_unless_it_is_added(likelihood):
+    x, y = np.linspace(0, 1, 20)[:, None], np.arange(1, 21)
+    estimator = BaKerGPRegressor(likelihood=likelihood, max_steps=2, random_state=0).fit(x, y)
+    with pytest.raises(ValueError, match="does not add a noise"):
+        plot_field(estimator, x, "noise")

@@ -7,8 +7,7 @@ import numpy as np
 from ...data import SHAPES
 from ...report import table
 from .. import metrics, published, tabular
-from ..methods import BATCH_SIZE, DEEP_KERNELS, METHODS, NETWORKS
-from ..selection import describe
+from ..methods import BATCH_SIZE, DEEP_KERNELS, METHODS
 from .page import NOT_RUN, Page, panels
 
 
@@ -52,18 +51,39 @@ def table3(page: Page, sets: tuple[str, ...]) -> str:
     return table(["Method", *names, f"Mean rank ({len(finished)} of {len(names)} sets)"], rows)
 
 
-def table3_verdict(page: Page) -> str:
-    groups: dict[str, list[str]] = {
-        "reaches the published mean on": [],
-        "falls short of it on": [],
-        "is unfinished on": [],
-    }
-    reached, short, unfinished = groups.values()
-    for name in page.values("table3", "name"):
-        ours = losses(page, "table3", name, method="BaKer-Net")
-        goal = published.TABLE3["BaKer-Net"][published.SETS.index(name)] * (1 if name in tabular.REGRESSION else -1)
-        (unfinished if ours is None else reached if round(np.mean(ours), 3) <= goal else short).append(name)
-    return "BaKer-Net " + "; ".join(f"{words} {', '.join(names)}" for words, names in groups.items() if names) + "."
+def eleven_figures(page: Page) -> str:
+    """Bold reaches the published figure at its three digits. A second round, where there is one, is what counts."""
+
+    def mean(experiment: str, key: str, **settings: Any) -> float | None:
+        results = page.results(experiment, **settings)
+        is_finished = results and len(results) == len(page.cells(experiment, **settings))
+        values = [result[key] for result in results]
+        return (
+            float(np.mean([each[-1] if isinstance(each, list) else each for each in values])) if is_finished else None
+        )
+
+    goals = dict(zip(published.SETS, published.TABLE3["BaKer-Net"], strict=True))
+    goals |= {name: last for name, (last, _) in zip(published.IMAGE_SETS, published.TABLE4["BaKer-Net"], strict=True)}
+    rows, network, default = [], 0, 0
+    for name, goal in goals.items():
+        is_table, sign = name in published.SETS, -1 if name in tabular.REGRESSION else 1
+        values = [
+            mean("table3" if is_table else "table4", "BaKer-Net", name=name, method="BaKer-Net"),
+            mean("remedies", "score", name=name),
+            mean("table3", "BaKerGP", name=name, method="BaKerGP")
+            if is_table
+            else mean("table4-dklbn", "score", name=name),
+        ]
+        reached = [value is not None and sign * round(value, 3) >= sign * goal for value in values]
+        network += reached[1 if page.cells("remedies", name=name) else 0]
+        default += reached[2]
+        entries = (
+            "" if v is None else f"**{v:.3f}**" if bold else f"{v:.3f}" for v, bold in zip(values, reached, strict=True)
+        )
+        rows.append([name, "MSE" if sign < 0 else "Accuracy", f"{goal:.3f}", *entries])
+    header = ["Set", "Score", "Published", "BaKer-Net", "BaKer-Net, second round", "Default estimator"]
+    count = f"BaKer-Net reaches {network} of the {len(goals)} figures, and a default estimator {default}."
+    return f"{table(header, rows)}\n\n{count}"
 
 
 def table3_caps(page: Page) -> str:
@@ -75,29 +95,6 @@ def table3_caps(page: Page) -> str:
         entries = [f"{cap:,} ({cap * min(size, BATCH_SIZE) / size:.0f})" for cap in caps]
         rows.append([name, tabular.kind_of(name), f"{size:,}", *entries])
     return table(["Set", "Kind", "Training rows", "Cosine networks", "DNN", "DKLs, after the DNN"], rows)
-
-
-def validation_loss(page: Page, experiment: str, label: str) -> str:
-    results = page.store.results([cell for cell in page.plan[experiment] if cell.name == label])
-    return f"{results[0]['loss']:.4f}" if results else NOT_RUN
-
-
-def table3_tuning(page: Page) -> str:
-    """A table for each kind of set. Bold marks the candidate that the set is given."""
-    tables = []
-    for kind, names in tabular.KINDS.items():
-        rows = []
-        for method in NETWORKS:
-            for index, candidate in enumerate(tabular.candidates(method, kind)):
-                labels = {name: f"{name}/{method}/{describe(candidate)}" for name in names}
-                if any(cell.name in labels.values() for cell in page.plan["table3-tuning"]):
-                    rows.append([method, describe(candidate)])
-                    for name, label in labels.items():
-                        mark = "**" if tabular.CHOSEN[name][method] == index else ""
-                        planned = page.cells("table3-tuning", name=name)
-                        rows[-1].append(mark + validation_loss(page, "table3-tuning", label) + mark if planned else "")
-        tables += [table(["Method", "Candidate", *names], rows)] if rows else []
-    return "\n\n".join(tables)
 
 
 def ablation(page: Page, experiment: str, option: str, reference: str) -> str:
@@ -125,12 +122,6 @@ def table4(page: Page) -> str:
             last, best = published.TABLE4[method][published.IMAGE_SETS.index(name)]
             rows[-1].append(f"{ours} [{last:.3f} / {best:.3f}]")
     return table(["Last / best", *(f"{name}, {cap} epochs" for name, cap in zip(names, epochs, strict=True))], rows)
-
-
-def table4_tuning(page: Page) -> str:
-    labels = [cell.name for cell in page.plan["table4-tuning"]]
-    rows = [[*label.split("/"), validation_loss(page, "table4-tuning", label)] for label in labels]
-    return table(["Method", "Candidate", "Validation loss"], rows)
 
 
 def figure5(page: Page) -> str:
@@ -165,10 +156,8 @@ def parts(page: Page) -> dict[str, str]:
     return {
         "table3_accuracy": table3(page, tabular.CLASSIFICATION),
         "table3_mse": table3(page, tabular.REGRESSION),
-        "table3_verdict": table3_verdict(page),
+        "eleven_figures": eleven_figures(page),
         "table3_caps": table3_caps(page),
-        "table3_tuning": table3_tuning(page),
-        "table4_tuning": table4_tuning(page),
         "copulas": ablation(page, "copulas", "copula", "independence"),
         "posteriors": ablation(page, "posteriors", "posterior", "full"),
         "table4": table4(page),

@@ -63,35 +63,9 @@ def rotation(page: Page) -> str:
     return f"{table(header, rows)}\n\n{page.image(figure, 'rotation', 'Scores on rotated Fashion-MNIST')}"
 
 
-def tuning(page: Page) -> str:
-    scores, rows = ("entropy", "draw variance", "angular draw variance", "statistics", "combined"), []
-    for cell in page.cells("novelty-tuning"):
-        entries = []
-        for result in page.store.results([cell]):
-            aurocs = validation_aurocs(result)
-            entries = [f"{result['accuracy']:.3f}", f"{result['nll']:.3f}"]
-            entries += [f"{aurocs[score]:.3f}" if score in aurocs else "" for score in scores]
-        rows.append(filled(cell.name.replace("/", ": "), entries, 2 + len(scores)))
-    return table(["Validation", "Accuracy", "NLL", *(f"AUROC, {score}" for score in scores)], rows)
-
-
-def remedies(page: Page) -> str:
-    rows = []
-    for cell in page.cells("novelty-remedies"):
-        entries = []
-        for result in page.store.results([cell]):
-            aurocs = validation_aurocs(result)
-            values = (result["accuracy"], result["nll"], result["ece"], aurocs.get("combined", aurocs["statistics"]))
-            entries = [f"{value:.3f}" for value in values]
-        rows.append(filled(cell.name.replace("/", ": "), entries, 4))
-    return table(["Validation", "Accuracy", "NLL", "Calibration error", "AUROC"], rows)
-
-
 def parts(page: Page) -> dict[str, str]:
     return {
         "novelty": headline(page),
         "novelty_scores": every_score(page),
         "rotation": rotation(page),
-        "novelty_tuning": tuning(page),
-        "novelty_remedies": remedies(page),
     }
