@@ -37,8 +37,12 @@ class LayerBridge(Bridge):
         if self.loc is None:
             return 0.0
         with torch.no_grad():
+            squares, variances = self._correlated(self.loc).square(), self.scale.square()
+            if rho := self.prior_correlation:  # the variances of both frequencies, without the copula's part
+                first, second = variances.unbind(self.pair_dim)
+                variances = torch.stack([first, torch.lerp(second, first, rho**2)], self.pair_dim)
             signal, noise = (
-                part.square().sum(self.pair_dim).flatten(self.pair_dim + 2).sum(-1) for part in (self.loc, self.scale)
+                part.sum(self.pair_dim).flatten(self.pair_dim + 2).sum(-1) for part in (squares, variances)
             )
             return (signal / (signal + noise)).max().item()
 
@@ -71,8 +75,9 @@ def temper(model: nn.Module, num_data: int) -> float:
     .. math:: \lambda = \min(0.1, 3 n / P)
 
     for :math:`n` training points and :math:`P` random frequencies. At the optimum each frequency's noise costs up to
-    :math:`\lambda / 2` nats of log likelihood, so the cost per point has one bound for networks of any size. With many
-    rows a weight above 0.1 still underfits.
+    :math:`\lambda / 2` nats of log likelihood, so the cost per point has one bound for networks of any size. The cap
+    is there because a weight above 0.1 underfits even on many rows.
+
     ``NetworkELBO`` uses the same weight by default. Call this for layers that are trained under a GP's objective.
 
     >>> from gpytorch_baker.nn import BaKerLinear
