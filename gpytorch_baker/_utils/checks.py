@@ -70,6 +70,13 @@ def check_tensor(name: str, value: Any, dtype: torch.dtype | None = None, *, in_
     return value
 
 
+def check_noise(noise: Any, *, in_step: bool = False) -> Tensor:
+    """Require known noise variances that are finite and not negative."""
+    if can_read(check_tensor("noise", noise, in_step=in_step), in_step) and (noise < 0).any():
+        raise ValueError("noise is a variance, so it cannot be negative. Square a standard deviation.")
+    return noise
+
+
 def check_unmasked(name: str, value: Any) -> Any:
     """Refuse a NumPy array with masked entries, since converting it would read the values under the mask."""
     if np.ma.is_masked(value):

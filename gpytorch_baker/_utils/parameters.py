@@ -28,14 +28,14 @@ def _entries(tensor: Tensor) -> Tensor:
 
 
 def bit_sum(tensors: Iterable[Tensor]) -> int:
-    """A checksum that is blind to the order. Stored states hold it, and it does for seeing an optimizer's step."""
+    """A checksum that ignores the order, which is enough to detect an optimizer step. Stored states hold it."""
     return int(sum(tensor.detach().float().view(torch.int32).sum(dtype=torch.int64) for tensor in tensors))
 
 
 def state_fingerprint(model: nn.Module) -> int:
-    """Of all that a GP's prediction is made from. A cache keeps this, and is made anew when it differs.
+    """A checksum of all that a GP's prediction depends on. A cache keeps it, and is rebuilt when it differs.
 
-    Training rows and their known noise may be many, so they count by which tensors they are, and how often written to.
+    Training rows and their known noise may be many, so their identities and version counters replace their values.
     """
     data = [*(getattr(model, "train_inputs", None) or ()), getattr(model, "train_targets", None)]
     tables = [tables_of(part) for part in model.modules()]

@@ -44,7 +44,7 @@ class Bridge(PairDistribution, RandomModule):
     :param initial_scale: Where :math:`s` starts, in (0, 1]. The locations start at random with variance
         :math:`1 - s^2`, so that together the frequencies follow the prior.
     :param prior_correlation: :math:`\rho` in [0, 1). The prior is then :math:`\omega' = \rho \omega + \sqrt{1 - \rho^2}
-        \epsilon`, and the formulas above hold for :math:`(\omega, \epsilon)`. Near 1 that prior is the classic kernel.
+        \epsilon`, and the formulas above hold for :math:`(\omega, \epsilon)`. Near 1 it gives the classic kernel.
 
     >>> from gpytorch_baker.copulas import GaussianCopula
     >>> bridge = Bridge((16, 3), posterior="copula", copula=GaussianCopula(0.6))

@@ -57,7 +57,7 @@ class PairDistribution(gpytorch.Module):
         self.stationary = stationary
         if not 0 <= prior_correlation < 1:
             raise ValueError(
-                f"prior_correlation must lie in [0, 1), but got {prior_correlation}. For 1, tie the pairs."
+                f"prior_correlation must lie in [0, 1), but got {prior_correlation}. For 1, use stationary=True."
             )
         if prior_correlation and (stationary or posterior == "point" or self.spectrum[0] != self.spectrum[1]):
             raise ValueError(
@@ -74,7 +74,7 @@ class PairDistribution(gpytorch.Module):
         self._register_copula(copula, (*batch_shape, *shape))
         radial = None
         if self.spectrum != ("rbf", "rbf"):
-            count = 1 if stationary or prior_correlation else 2  # frequencies that are to be close share their scale
+            count = 1 if stationary or prior_correlation else 2  # correlated frequencies share their radial scale
             radial = torch.stack([radial_scales(name, shape) for name in self.spectrum[:count]])
             radial = radial.expand(full_shape).clone()
         self.register_buffer("radial", radial)
@@ -163,7 +163,7 @@ class PairDistribution(gpytorch.Module):
         return noise if self.loc is None else torch.addcmul(self.loc, self.scale, noise)
 
     def _correlated(self, values: Tensor) -> Tensor:
-        """Pairs under the prior's correlation, from pairs in the coordinates in which that prior is independent."""
+        r"""Map :math:`(\omega, \epsilon)` to :math:`(\omega, \omega')`; see ``prior_correlation``."""
         if not (rho := self.prior_correlation):
             return values
         first, second = values.unbind(self.pair_dim)

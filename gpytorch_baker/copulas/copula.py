@@ -52,7 +52,7 @@ class Copula(Distribution):
     r"""A distribution of :math:`(u, v)` on :math:`[0, 1]^2` with uniform marginals.
 
     Samples have shape ``sample_shape x batch_shape x 2``. A bridge learns a copula through :meth:`from_raw`, draws
-    from it through :meth:`couple`, and pays :meth:`mutual_information` for it.
+    from it through :meth:`couple`, and adds :meth:`mutual_information` to its KL.
 
     A new family defines its constructor, :meth:`from_raw`, :meth:`to_raw`, and :meth:`cdf` or :meth:`conditional_cdf`.
     The other methods are then derived numerically; override any for which you know a closed form.

@@ -1,6 +1,6 @@
 """When a draw ends: at the next step of an optimizer that trains the model which used it.
 
-A module cannot see its model, so the gradients stand in for it. An optimizer trains the model if it holds a parameter
+A module cannot see its model, so it goes by the gradients. An optimizer trains the model if it holds a parameter
 that the draw's output depends on, or one that the same backward pass differentiates. The second can be asked only of an
 optimizer that has stepped before. No gradient reaches a frozen module. Unless an optimizer holds its parameters all the
 same, any step in its thread ends its draw.

@@ -1,4 +1,4 @@
-"""Which of a model's tensors hold the work of training, so that a new start does not replace them without a word."""
+"""Which of a model's tensors were trained or loaded, so that ``initialize_from_data`` warns if it replaces them."""
 
 import copy
 from typing import Any
@@ -15,8 +15,8 @@ from ..variational.mixin import CopulaKLMixin
 class SavedState:
     """A copy of a model's state, and which of its tensors were trained or loaded.
 
-    A parameter was if it has a gradient. Bridges and our strategies remember it for their whole model. Any other random
-    module speaks only for itself, since it may be a pretrained network in a new model.
+    A parameter counts if it has a gradient. The ``is_trained`` of a bridge or of one of our strategies covers the whole
+    model. That of any other random module covers only itself, since it may be a pretrained network in a new model.
     """
 
     def __init__(self, model: nn.Module) -> None:

@@ -7,7 +7,7 @@ from gpytorch.models import ApproximateGP, ExactGP
 from torch import Tensor, nn
 
 from .._utils.host import GaussianLikelihoodBase
-from .._utils.parameters import fit_to, location_and_spread, set_constrained
+from .._utils.parameters import location_and_spread, set_constrained
 
 
 def is_regression(y: Tensor, likelihood: nn.Module | None) -> bool:
@@ -53,7 +53,7 @@ def initialize_from_targets(model: nn.Module, likelihood: nn.Module | None, y: T
 def set_variance(kernel: nn.Module, variance: Tensor) -> bool:
     """Share ``variance`` among the outermost ``ScaleKernel``s of a composite kernel. Return whether there was one."""
     if isinstance(kernel, kernels.ScaleKernel):
-        set_constrained(kernel, "outputscale", fit_to(variance, kernel.raw_outputscale))
+        set_constrained(kernel, "outputscale", variance)
         return True
     if isinstance(kernel, kernels.AdditiveKernel):
         return sum(set_variance(term, variance / len(kernel.kernels)) for term in kernel.kernels) > 0

@@ -21,8 +21,8 @@ class BaKerKernel(FeatureKernel, SpectralKernel):
 
     :param num_dims: The number of (active) input columns.
     :param num_pairs: :math:`M`.
-    :param learn_amplitudes: If False, they stay equal, so that no few pairs can take over the variance. With many pairs
-        and ``initial_scale=1.0`` the kernel then fits about as the classic one does.
+    :param learn_amplitudes: If False, the :math:`a_m` stay at :math:`1 / M`, so that all pairs stay in use. With many
+        pairs and ``initial_scale=1.0`` the kernel then fits about as well as the classic one.
     :param options: Those of :class:`~gpytorch_baker.bridge.Bridge`, and ``Kernel``'s ``batch_shape``, ``active_dims``,
         ``lengthscale_prior``, ``lengthscale_constraint`` and ``ard_num_dims`` (None for one shared lengthscale).
 

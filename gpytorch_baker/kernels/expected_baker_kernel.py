@@ -37,7 +37,7 @@ class NormalBridge(Bridge):
             copula.rho if isinstance(copula, GaussianCopula) else self.noise.select(self.pair_dim, 0) + self.stationary
         )
         scale = self.scale
-        if self.prior_correlation:  # the pair's weights on two independent Normals give its new moments
+        if self.prior_correlation:  # split w' into a part that is collinear with w, and an independent one
             first, second = scale.unbind(self.pair_dim)
             shared = self._correlated(torch.stack([first, rho * second], self.pair_dim))
             own = (1 - self.prior_correlation**2) * (1 - rho.square()) * second.square()

@@ -7,6 +7,7 @@ from gpytorch.kernels import AdditiveKernel, Kernel, PeriodicKernel, ProductKern
 from torch import Tensor
 
 from ..linalg.dense import join
+from ..linalg.kernel_matrices import active_columns
 from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
 from .seasonal import GrowingKernel, SeasonalKernel
@@ -31,7 +32,7 @@ def stationary_inputs(kernel: Kernel, x: Tensor) -> Tensor:
         return stationary_inputs(kernel.base_kernel, kernel.map(x))
     if isinstance(kernel, SeasonalKernel):
         return kernel.features(x)
-    x = x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
+    x = active_columns(kernel, x)
     if isinstance(kernel, (ModulatedBaKerKernel, GrowingKernel)):
         return stationary_inputs(kernel.base_kernel, x)
     if isinstance(kernel, (AdditiveKernel, ProductKernel)):

@@ -18,7 +18,7 @@ QUANTILE_SHARE = 0.5  # how far the first map lies on the way from the identity 
 
 
 class MonotoneInputKernel(Kernel):
-    r""":math:`k_\text{base}(u(x), u(y))`, where each :math:`u_i(x_i)` is linear between quantiles, and rises.
+    r""":math:`k_\text{base}(u(x), u(y))`, where each :math:`u_i(x_i)` is increasing, and linear between quantiles.
 
     The slopes are learned. Their prior is centred halfway between the identity and the quantile transform, so a skewed
     column starts less skewed. The sample keeps its standard deviation, which leaves the scale to the base kernel.

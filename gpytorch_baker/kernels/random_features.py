@@ -13,10 +13,10 @@ from scipy import stats
 from torch import Tensor
 
 from .._utils.protocols import inherits
-from .._utils.seeds import new_seed
+from .._utils.seeds import generator_for, new_seed
 from ..linalg.dense import join
 from ..linalg.fourier import fourier_features, waves
-from ..linalg.kernel_matrices import evaluate_kernel, features_of
+from ..linalg.kernel_matrices import active_columns, evaluate_kernel, features_of
 from .expected_baker_kernel import ExpectedBaKerKernel
 from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
@@ -44,13 +44,13 @@ class RandomFeatures:
 
     def __init__(self, kernel: Kernel, seed: int) -> None:
         self.kernel, self.seed = kernel, seed
-        generator = torch.Generator("cpu").manual_seed(seed)
+        generator = generator_for(seed)
         self.parts = [RandomFeatures(part, new_seed(generator)) for part in _parts(kernel)]
         self._drawn: tuple[Tensor, ...] | None = None
 
     def called(self, x: Tensor) -> Tensor:
         """For what ``kernel(x)`` takes, of which it selects its ``active_dims``."""
-        return self(x if self.kernel.active_dims is None else x.index_select(-1, self.kernel.active_dims))
+        return self(active_columns(self.kernel, x))
 
     def _once(self, draw: Callable[[np.random.Generator], tuple[Any, ...]], like: Tensor) -> list[Tensor]:
         if self._drawn is None:  # threads that get here together draw equal ones

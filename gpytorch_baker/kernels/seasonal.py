@@ -12,9 +12,7 @@ from .._utils.parameters import location_and_spread, set_constrained
 from ..linalg.kernel_matrices import call_kernel
 from ..linalg.seasons import Season
 from .baker_kernel import BaKerKernel
-from .spectral_kernel import LINE_WIDTH
-
-FIRST_SCALE = 0.1  # of a frequency's posterior, in units of its prior's
+from .spectral_kernel import FIRST_LINE_SCALE, LINE_WIDTH
 
 
 class SeasonalKernel(BaKerKernel):
@@ -22,7 +20,7 @@ class SeasonalKernel(BaKerKernel):
 
     .. math:: k(t, t') = \sum_h a_h \cos \omega_h (t - t')
 
-    The :math:`\omega_h` are random, so the phase is less sure the further it is carried. Time is in standard units.
+    The :math:`\omega_h` are random, so the phase grows uncertain with the forecast horizon. Time is in standard units.
 
     >>> import numpy as np
     >>> kernel = SeasonalKernel(Season(0.5, np.array([2.0, 4.0]), np.array([0.9, 0.1])), column=0)
@@ -39,7 +37,7 @@ class SeasonalKernel(BaKerKernel):
         super().initialize_from_inputs(x, None)
         self.line_frequencies[:, 0] = 2 * math.pi * torch.from_numpy(self.season.frequencies)
         self.line_widths[:] = LINE_WIDTH / location_and_spread(x)[1]
-        self.bridge.concentrate(self.num_pairs, FIRST_SCALE)
+        self.bridge.concentrate(self.num_pairs, FIRST_LINE_SCALE)
         variances = torch.from_numpy(self.season.variances)
         set_constrained(self, "amplitudes", variances.clamp_min(1e-4 * variances.max() + 1e-30).log())
 

@@ -12,6 +12,7 @@ from .bridged_kernel import BridgedKernel, take_kernel_keywords
 
 MAX_LINES = 8
 LINE_WIDTH = 0.25  # radians per standard deviation of the inputs: a small part of the periodogram's resolution
+FIRST_LINE_SCALE = 0.1  # of a line's posterior, in units of its prior's
 
 
 class SpectralKernel(BridgedKernel):
@@ -51,7 +52,10 @@ class SpectralKernel(BridgedKernel):
 
     @property
     def copula(self) -> Copula:
-        """The learned copulas, one per pair and input column: batch shape ``batch_shape x M x num_dims``."""
+        r"""The learned copulas, one per pair and input column: batch shape ``batch_shape x M x num_dims``.
+
+        With a ``prior_correlation`` they couple :math:`\omega` to :math:`\epsilon`, and leave that correlation out.
+        """
         return self.bridge.copula
 
     def sample_frequencies(self, num_samples: int) -> tuple[Tensor, Tensor]:
@@ -85,7 +89,7 @@ class SpectralKernel(BridgedKernel):
         count, spread = len(shares), location_and_spread(pair[0])[1]
         self.line_frequencies[..., :count, :] = frequencies
         self.line_widths[..., :count, :] = LINE_WIDTH / spread
-        self.bridge.concentrate(count, 0.1)
+        self.bridge.concentrate(count, FIRST_LINE_SCALE)
         rest = (1 - shares.sum()).clamp_min(1e-3) / max(self.num_pairs - count, 1)
         set_constrained(
             self, "amplitudes", torch.cat([shares.clamp_min(1e-3), rest.expand(self.num_pairs - count)]).log()

@@ -16,7 +16,7 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from .._utils.protocols import inherits
-from ..linalg.kernel_matrices import Matrix, dense_float64, evaluate_kernel
+from ..linalg.kernel_matrices import Matrix, active_columns, dense_float64, evaluate_kernel
 from ..linalg.matern import matern_matrix
 from .bridged_kernel import BridgedKernel
 from .matern import MaternKernel, scaled_inputs
@@ -73,7 +73,7 @@ def terms_of(kernel: Kernel, x: Tensor) -> list[Term]:
     """
     if not any(inherits(kernel, kind, "__call__") for kind in (Kernel, BridgedKernel)):
         return [Term.of(AdditiveKernel(kernel), x)]  # a sum calls its parts
-    return _of_forward(kernel, x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims))
+    return _of_forward(kernel, active_columns(kernel, x))
 
 
 def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:

@@ -1,4 +1,4 @@
-"""Gaussian noise: learned, known, between tasks, or of a subclass's own making."""
+"""Gaussian noise: learned, known, between tasks, or computed by a subclass."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from linear_operator.operators import RootLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .._utils.checks import can_read, check_tensor
+from .._utils.checks import check_noise
 from .._utils.host import LAZY_EVALUATION, GaussianLikelihoodBase
 from .._utils.protocols import inherits
 from ..linalg.moments import operator_blocks, sample_normal
@@ -83,9 +83,7 @@ class Gaussian(ObservationModel):
     def _known_noise(self, noise: Tensor | float) -> Tensor:
         mean = self.latent.mean
         shape = mean.shape[1:]
-        noise = check_tensor("noise", torch.as_tensor(noise, dtype=mean.dtype, device=mean.device))
-        if can_read(noise) and (noise < 0).any():
-            raise ValueError("noise is a variance, so it cannot be negative. Square a standard deviation.")
+        noise = check_noise(torch.as_tensor(noise, dtype=mean.dtype, device=mean.device))
         try:
             noise = noise.expand(shape) if shape[-1] > 1 else noise.expand(shape[:-1]).unsqueeze(-1)
         except RuntimeError as error:

@@ -11,7 +11,7 @@ from gpytorch.priors import Prior
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._utils.checks import can_read, check_tensor
+from .._utils.checks import check_noise
 from .._utils.host import is_traced, replicate
 from .._utils.protocols import inherits
 from ..bridge.kl_term import add_likelihood_to_objectives, start_evaluation
@@ -61,7 +61,7 @@ class HeteroskedasticLikelihood(GaussianLikelihood):
         field = BaKerField(num_dims, 1, **options) if field is None else check_field(field, num_dims, 1, options)
         super().__init__(noise_prior=noise_prior, noise_constraint=noise_constraint, batch_shape=field.batch_shape)
         self.field: Any = field
-        self.register_buffer("known_noise", None if noise is None else _checked_variances(noise).detach())
+        self.register_buffer("known_noise", None if noise is None else check_noise(noise, in_step=True).detach())
         add_likelihood_to_objectives(self)
 
     def noise_at(self, x: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class HeteroskedasticLikelihood(GaussianLikelihood):
                 f"The likelihood got inputs of shape {tuple(x.shape)} for latent values of shape {tuple(base_shape)}. "
                 "Pass the inputs that the model was called with. For several outputs give it a batch_shape."
             )
-        variance, known = self.noise_at(x), self.known_noise if noise is None else _checked_variances(noise)
+        variance, known = self.noise_at(x), self.known_noise if noise is None else check_noise(noise, in_step=True)
         if known is not None and known.dim() and known.size(-1) != base_shape[-1]:
             raise ValueError(
                 f"The noise is known for {known.size(-1)} rows, but there are {base_shape[-1]}. Pass noise= for these."
@@ -110,6 +110,8 @@ class HeteroskedasticLikelihood(GaussianLikelihood):
 class Heteroskedastic(Gaussian):
     """The option ``noise`` gives known variances, which are added to the learned ones."""
 
+    export_obstacle = None
+
     @classmethod
     def serves(cls, likelihood: Any) -> bool:
         return inherits(likelihood, HeteroskedasticLikelihood, "forward", "marginal", "_shaped_noise_covar")
@@ -117,10 +119,6 @@ class Heteroskedastic(Gaussian):
     def check(self) -> None:
         self.require_outputs(1)
         self.known = self._known_noise(self.options["noise"]) if "noise" in self.options else None
-
-    @property
-    def export_obstacle(self) -> str | None:
-        return None
 
     @functools.cached_property
     def noise(self) -> Tensor:
@@ -148,9 +146,3 @@ def _first_input(inputs: Sequence[Any] | Tensor | None) -> Tensor:
 def _checked_targets(y: Tensor, latent: Any) -> Tensor:
     """Refuse a column, which would broadcast against the rows."""
     return y if y.shape[-1:] == latent.mean.shape[-1:] else check_targets("target", y, latent.mean.shape, 1)
-
-
-def _checked_variances(noise: Tensor) -> Tensor:
-    if can_read(check_tensor("noise", noise, in_step=True), in_step=True) and (noise < 0).any():
-        raise ValueError("noise is a variance, so it cannot be negative. Square a standard deviation.")
-    return noise

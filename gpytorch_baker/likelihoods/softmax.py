@@ -1,4 +1,4 @@
-"""A softmax likelihood that mends a fault of GPyTorch's."""
+"""A softmax likelihood that, unlike GPyTorch's, never transposes a square batch."""
 
 from typing import Any
 

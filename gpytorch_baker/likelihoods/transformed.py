@@ -1,4 +1,4 @@
-"""Observations that are a rising function of those of another observation model."""
+"""Observations that are an increasing function of those of another observation model."""
 
 import math
 from typing import Any

@@ -8,12 +8,12 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, MultitaskKernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator, to_dense
-from linear_operator.operators import AddedDiagLinearOperator, DiagLinearOperator, RootLinearOperator
+from linear_operator.operators import AddedDiagLinearOperator
 from torch import Tensor
 
 from .._utils.host import LAZY_EVALUATION
 from .._utils.protocols import inherits
-from .operators import FeatureOperator
+from .operators import FeatureOperator, has_root
 
 Matrix = Any  # a Tensor or a LinearOperator
 
@@ -53,8 +53,7 @@ def evaluate_kernel(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool = False, 
         matrix = matrix.evaluate_kernel() if calls_others and isinstance(matrix, LinearOperator) else matrix
     if diag and matrix.dim() > max(x1.dim() - 2, len(kernel.batch_shape)) + 1:  # the kernel has ignored diag
         return matrix.diagonal(dim1=-1, dim2=-2)
-    is_root = isinstance(matrix, RootLinearOperator) and not isinstance(matrix, DiagLinearOperator)
-    return FeatureOperator(matrix.root.to_dense()) if is_root else matrix
+    return FeatureOperator(matrix.root.to_dense()) if has_root(matrix) else matrix
 
 
 def call_kernel(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Matrix:
@@ -63,6 +62,11 @@ def call_kernel(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool = False, **pa
     if not isinstance(matrix, LazyEvaluatedKernelTensor):
         return matrix.diagonal(dim1=-1, dim2=-2) if diag else matrix
     return evaluate_kernel(matrix.kernel, matrix.x1, matrix.x2, diag, **matrix.params)
+
+
+def active_columns(kernel: Kernel, x: Tensor) -> Tensor:
+    """The columns of ``x`` that ``kernel(x)`` passes on to ``kernel.forward``."""
+    return x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
 
 
 def evaluated(covariance: LinearOperator) -> Matrix:
@@ -82,9 +86,7 @@ def features_of(covariance: Matrix) -> Tensor | None:
         covariance = evaluate_kernel(covariance.kernel, covariance.x1, covariance.x1, **covariance.params)
     if isinstance(covariance, FeatureOperator) and covariance.is_symmetric:
         return covariance.left
-    if isinstance(covariance, RootLinearOperator) and not isinstance(covariance, DiagLinearOperator):
-        return covariance.root.to_dense()
-    return None
+    return covariance.root.to_dense() if has_root(covariance) else None
 
 
 def dense_float64(covariance: Matrix) -> Tensor:

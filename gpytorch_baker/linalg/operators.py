@@ -19,6 +19,11 @@ from .._utils.precision import full_precision
 from .normal_equations import RidgeSystem, solve, sums_of
 
 
+def has_root(matrix: Any) -> bool:
+    """Whether ``matrix`` is stored as :math:`R R^T` and is not diagonal, so that :math:`R` can serve as features."""
+    return isinstance(matrix, RootLinearOperator) and not isinstance(matrix, DiagLinearOperator)
+
+
 class FeatureOperator(LinearOperator):
     r"""The matrix :math:`\Phi_1 \Phi_2^T`, or :math:`\Phi \Phi^T` if only one factor is given.
 
@@ -96,7 +101,7 @@ class FeatureOperator(LinearOperator):
     def __add__(self, other: Any) -> LinearOperator:
         if isinstance(other, DiagLinearOperator) and self.is_symmetric:
             return WoodburyOperator(LowRankRootLinearOperator(self.left), other)
-        if isinstance(other, RootLinearOperator) and not isinstance(other, DiagLinearOperator):
+        if has_root(other):
             other = FeatureOperator(other.root.to_dense())
         if not isinstance(other, FeatureOperator):
             return super().__add__(other)

@@ -184,8 +184,7 @@ class DKLBN(ApproximateGP):
 
     def forward(self, features: Tensor) -> MultivariateNormal:
         """The GP's prior at points of the feature space."""
-        mean, covariance = self.mean_module(features), self.covar_module(features)
-        return MultivariateNormal(mean, covariance)
+        return MultivariateNormal(self.mean_module(features), self.covar_module(features))
 
     @full_precision()
     def __call__(self, inputs: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:

@@ -26,7 +26,7 @@ from ..posteriors import Posterior, WeightPosterior
 
 
 class LowRankGP(ChunkedGP):
-    r"""An exact GP with a feature kernel, which reads its rows in chunks: :math:`O(n F^2)` time, memory free of n.
+    r"""An exact GP with a feature kernel, which reads its rows in chunks: :math:`O(n F^2)` time, constant memory.
 
     Train it with :class:`~gpytorch_baker.mlls.StreamingMarginalLogLikelihood`. Predictions come from the posterior of
     the :math:`F` feature weights, so after one pass over the data per draw they do not depend on n.
@@ -140,7 +140,7 @@ class LowRankGP(ChunkedGP):
         return self._weights
 
     def build_posterior(self) -> Posterior:
-        """The posterior of the weights under the current draw. This private copy then lets go of its rows."""
+        """The posterior of the weights under the current draw. This private copy then drops its rows."""
         posterior = WeightPosterior(self, self.weights())
         self.stream = self.train_inputs = self.train_targets = self._weights = None
         return posterior

@@ -1,6 +1,6 @@
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -149,9 +149,6 @@ class BatchNormExtractor(RandomModule):
         from .backbone_extractor import BackboneExtractor  # a subclass
 
         return BackboneExtractor(Backbone(backbone, pooling, trainable), num_features=num_features, num_draws=num_draws)
-
-    def input_embedder(self) -> Callable[[Any], Tensor] | None:
-        return None
 
     def norm_layers(self) -> dict[str, BatchNorm]:
         """The network's batch-norm layers by name. Their channels, in this order, are the columns of ``means``."""

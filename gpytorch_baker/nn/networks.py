@@ -25,7 +25,7 @@ class BaKerNet(nn.Module):
     :math:`m` and :math:`s`, and puts the readout in the units of regression targets, if each output has one.
 
     :param widths: The number of units in each layer.
-    :param ard: Also learn a factor on each column's :math:`s`, as a kernel learns a lengthscale for each.
+    :param ard: Learn a lengthscale for each column, as a factor on its :math:`s`.
     :param options: For every layer: ``amplitude``, ``prior_scale`` and the bridge's options.
 
     >>> net = BaKerNet(3, 2, widths=(16, 8))

@@ -48,7 +48,7 @@ class InputScale(NamedTuple):
 
 
 def is_enough(trained: InputScale | None) -> TypeGuard[InputScale]:
-    """Whether a network has been trained on enough batches to judge it by."""
+    """Whether a network has been trained on enough batches for the warnings that rest on them."""
     return trained is not None and trained.num_batches >= MIN_BATCHES
 
 

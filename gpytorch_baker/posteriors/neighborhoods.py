@@ -110,7 +110,7 @@ class RowPrior(NamedTuple):
 
 
 class Transient(dict):
-    """A cache that a copy or a pickle leaves behind."""
+    """A cache that is empty in a copy or a pickle."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Transient, ()
