@@ -463,6 +463,15 @@ def test_learned_lengthscales_divide_the_columns_and_find_the_one_that_matters()
         BaKerNet.lenet((1, 16, 16), 2, ard=True)
 
 
+def test_the_collapse_check_sees_the_frequencies_under_a_correlated_prior():
+    bridge = BaKerLinear(20, 1, prior_correlation=0.999).bridge.requires_grad_(False)
+    bridge.loc[0], bridge.loc[1], bridge.raw_scale[0], bridge.raw_scale[1] = 0.3, 0, -3.5, 0
+    samples = bridge.sample(2000)
+    assert bridge.signal_share() == pytest.approx(
+        samples.mean(0).square().sum() / samples.square().mean(0).sum(), abs=0.01
+    )
+
+
 def test_the_warm_up_counts_steps_not_calls():
     net, (x, y) = BaKerNet(2, 1, widths=[3]), toy()
     elbo = gaussian_elbo(net, kl_weight=0.8, warmup_steps=4)

@@ -181,8 +181,11 @@ class MixtureGP(SingleTaskGP):
             raise ValueError(f"idcs must be some of the {self.num_outputs} outputs, but got {idcs}.")
         model = replicate(self)
         if self.num_outputs > 1:
-            model._num_outputs, model._aug_batch_shape = len(idcs), keep_outputs(model, model._aug_batch_shape, idcs)
+            model._keep_outputs(idcs)
         return model
+
+    def _keep_outputs(self, indices: list[int]) -> None:
+        self._num_outputs, self._aug_batch_shape = len(indices), keep_outputs(self, self._aug_batch_shape, indices)
 
     def moment_matched(self) -> MomentMatched:
         """A model of one Gaussian with the mixture's mean and covariance, for what takes no ensemble.
