@@ -41,7 +41,8 @@ MODELS = {
         *("dklbn, regression", "dklbn, binary", "dklbn, classes", "dklbn, baker head", "dklbn, input space"),
         *("dklbn, spectral conv", "dklbn, frozen layer", "dklbn, net", "exact dklbn, baker head"),
         *("exact dklbn, tasks", "net, regression", "net, tasks", "net, classes", "net, convolutional"),
-        *("svgp, net and baker", "streaming"),
+        *("svgp, net and baker", "streaming", "exact, correlated prior", "exact, modulated baker", "net, ard"),
+        *("exact, heteroskedastic", "svgp, shared field", "neighbors, shared field", "neighbors, tasks"),
     )
 } | {
     "svgp, student": lambda: variational(svgp(baker()), likelihoods.StudentTLikelihood()),
@@ -49,17 +50,16 @@ MODELS = {
     "exact, baker + linear": lambda: exact(baker() + stock.LinearKernel()),
     "exact, grid": lambda: exact(stock.GridInterpolationKernel(stock.RBFKernel(), 6, 2, [(-4, 4)] * 2)),
 }
-PACKAGES = ("", ".botorch", ".copulas", ".estimators", ".kernels", ".mlls", ".models", ".nn", ".variational")
-OTHER_NAMES = {  # public, but in no __all__
-    "bridge": ("Bridge", "KLTerms", "bridges", "kl_divergence"),
+PACKAGES = ("", ".botorch", ".bridge", ".copulas", ".draws", ".estimators", ".kernels", ".likelihoods", ".mlls")
+PACKAGES += (".models", ".nn", ".posteriors", ".variational")
+OTHER_NAMES = {  # public, but in no __all__ of those
     "distributed": ("parallelize", "synchronize"),
-    "draws": ("RandomModule", "random_modules", "redraw"),
     "initialization": ("initialize_from_data",),
     "kernels.bridged_kernel": ("BridgedKernel", "take_kernel_keywords"),
     "kernels.feature_kernel": ("FeatureKernel", "fourier_features"),
-    "likelihoods": ("SoftmaxLikelihood",),
+    "nn.backbone_extractor": ("BackboneExtractor",),
     "operators": ("FeatureOperator", "WoodburyOperator"),
-    "plots": ("plot_copula", "plot_covariance", "plot_frequencies", "plot_prediction", "plot_reliability"),
+    "plots": [f"plot_{name}" for name in ("copula", "covariance", "field", "frequencies", "prediction", "reliability")],
     "settings": ("BaKerWarning", "auto_redraw"),
     "spectra": ("Spectrum",),
 }
@@ -130,6 +130,7 @@ def surrogate(name):
     return {
         "BaKerGP": lambda: BaKerGP(x, y[:, :1], input_transform=Normalize(2), num_draws=3),
         "BaKerGP, two outputs": lambda: BaKerGP(x, y, torch.full_like(y, 0.01), num_draws=3),
+        "BaKerGP, fields": lambda: BaKerGP(x, y[:, :1], heteroskedastic=True, amplitude=True, num_draws=3),
         "DKLBNGP": lambda: DKLBNGP(x, y[:, :1], extractor=BatchNormExtractor.mlp(2, widths=[4], num_draws=3)),
     }[name]()
 
@@ -143,7 +144,7 @@ def surrogates():
     from botorch import fit_gpytorch_mll
     from gpytorch.mlls import ExactMarginalLogLikelihood
 
-    for name in ("BaKerGP", "BaKerGP, two outputs", "DKLBNGP"):
+    for name in ("BaKerGP", "BaKerGP, two outputs", "BaKerGP, fields", "DKLBNGP"):
         model = surrogate(name)
         fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), optimizer_kwargs={"step_limit": 5})
         yield name, (pickle.dumps(model), saved(model.state_dict()), surrogate_mixture(model))
@@ -157,7 +158,7 @@ def answers(estimator, x):
     else:
         found += [estimator.predict_proba(x)]
     found += [estimator.novelty_score(x)] if hasattr(estimator, "novelty_score") else []
-    return [torch.as_tensor(part) for part in found]
+    return [torch.as_tensor(part) for part in found if part is not None]
 
 
 def fitted_estimators():
@@ -173,6 +174,9 @@ def fitted_estimators():
         "dense, uneven weights": (estimators.BaKerGPRegressor(), (x, y, np.r_[100.0, np.ones(39)])),
         "streaming": (estimators.BaKerGPRegressor(BaKerKernel(2, num_pairs=2), route="streaming"), (x, y)),
         "variational": (estimators.BaKerGPRegressor(route="variational", **few), (x, np.c_[y, y**2])),
+        "neighbors": (estimators.BaKerGPRegressor(route="neighbors"), (x, y)),
+        "dense, counts": (estimators.BaKerGPRegressor(likelihood="negative_binomial"), (x, labels)),
+        "neighbors, three classes": (estimators.BaKerGPClassifier(route="neighbors"), (x, labels)),
         "dense, two classes": (estimators.BaKerGPClassifier(), (x, y > 0)),
         "dense, three classes": (estimators.BaKerGPClassifier(), (x, labels)),
         "variational, two classes": (estimators.BaKerGPClassifier(route="variational", **few), (x, y > 0)),
@@ -180,8 +184,14 @@ def fitted_estimators():
         "net": (estimators.BaKerNetRegressor((4, 3)), (x, y)),
         "net, few rows": (estimators.BaKerNetRegressor((4, 3)), (x[:12], y[:12])),
         "net, classes": (estimators.BaKerNetClassifier((4, 3)), (x, labels)),
-        "dklbn": (estimators.DKLBNRegressor(net, kl_weight=0.5, **few), (x, y)),
+        "dklbn": (estimators.DKLBNRegressor(net, beta=0.5, **few), (x, y)),
         "dklbn, classes": (estimators.DKLBNClassifier(net, **few), (x, labels)),
+        "backbone": (estimators.DKLBNRegressor(torch.nn.Linear(2, 3)), (x, y)),
+        "backbone, classes": (estimators.DKLBNClassifier(torch.nn.Linear(2, 3)), (x, labels)),
+        "backbone, trained head": (
+            estimators.DKLBNClassifier(torch.nn.Linear(2, 3), kernel=stock.RBFKernel(), **few),
+            (x, labels),
+        ),
     }.items():
         estimator.set_params(max_steps=5, num_draws=2, random_state=0).fit(*data)
         yield name, (pickle.dumps(estimator), answers(estimator, X.numpy()))
