@@ -19,7 +19,7 @@ TABLES: dict[str, dict[str, Any]] = {
     "airfoil": PRECISE | {"steps": 2048},
     "power": PRECISE | {"steps": 4096},
 }
-EPOCHS = lenet.EPOCHS | {"MNIST": 32}
+EPOCHS = dict.fromkeys(lenet.EPOCHS, 56)  # the paper trains for more than 50
 NUM_DRAWS = 64
 
 
