@@ -467,9 +467,8 @@ def test_the_collapse_check_sees_the_frequencies_under_a_correlated_prior():
     bridge = BaKerLinear(20, 1, prior_correlation=0.999).bridge.requires_grad_(False)
     bridge.loc[0], bridge.loc[1], bridge.raw_scale[0], bridge.raw_scale[1] = 0.3, 0, -3.5, 0
     samples = bridge.sample(2000)
-    assert bridge.signal_share() == pytest.approx(
-        samples.mean(0).square().sum() / samples.square().mean(0).sum(), abs=0.01
-    )
+    expected = samples.mean(0).square().sum() / samples.square().mean(0).sum()
+    assert bridge.signal_share() == pytest.approx(expected.item(), abs=0.01)
 
 
 def test_the_warm_up_counts_steps_not_calls():
