@@ -10,12 +10,12 @@ from .. import data
 from ..store import Cell, Result
 from . import lenet, methods, metrics, tabular
 
-NOISY = {"lr": 0.01, "kl_factor": 3.0}
+NOISY = {"lr": 0.01, "kl_factor": 30.0, "steps": 200}
 PRECISE = tabular.candidates("BaKer-Net", "precise")[-1] | {"ard": True}
 LENET = {"lr": 0.03, "amplitude": 0.5, "kl_factor": 0.1, "initial_scale": 0.1}
 TABLES: dict[str, dict[str, Any]] = {
-    "a3a": NOISY | {"steps": 400},
-    "wine-red": NOISY | {"steps": 400},
+    "a3a": NOISY,
+    "wine-red": NOISY,
     "airfoil": PRECISE | {"steps": 2048},
     "power": PRECISE | {"steps": 4096},
 }
