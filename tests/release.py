@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from gpytorch import kernels as stock
 from gpytorch import likelihoods
@@ -197,6 +198,51 @@ def fitted_estimators():
         yield name, (pickle.dumps(estimator), answers(estimator, X.numpy()))
 
 
+def served(estimator, x):
+    """The estimator, its frozen module and a prediction, each with what it gives at ``x``."""
+    frozen, prediction = estimator.freeze(), estimator.predict_distribution(x)
+    return {
+        "x": x.to_dict("list") if isinstance(x, pd.DataFrame) else x,
+        "estimator": pickle.dumps(estimator),
+        "answers": answers(estimator, x),
+        "frozen": pickle.dumps(frozen),
+        "frozen state": saved(frozen.state_dict()),
+        "outputs": frozen(estimator.numeric_inputs(x)),
+        "prediction": pickle.dumps(prediction),
+        "summary": summary(prediction, is_regressor(estimator)),
+    }
+
+
+def summary(prediction, is_regression):
+    return [prediction.observed_mean, prediction.quantile(0.9)] if is_regression else [prediction.probs]
+
+
+def served_estimators():
+    """Further rows, each named likelihood, a frame, seasons, and more rows than neighbours."""
+    rng, regressor, classifier = np.random.default_rng(0), estimators.BaKerGPRegressor, estimators.BaKerGPClassifier
+    x, wide, t = rng.normal(size=(40, 2)), rng.normal(size=(300, 6)), np.arange(100.0)[:, None]
+    y, labels, season = np.sin(x[:, 0]), np.arange(40) % 3, np.sin(t[:, 0]) + t[:, 0] / 50 + 0.1 * wide[:100, 0]
+    frame = pd.DataFrame({"a": np.where(labels, x[:, 0], np.nan), "b": np.array(list("uvw"))[labels]})
+    frame["day"] = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d")
+    for name, (estimator, inputs, targets) in {
+        "further rows": (regressor(), x, y),
+        "further rows, neighbors": (regressor(route="neighbors"), x, y),
+        "further rows, classes": (classifier(), x, labels),
+        "poisson": (regressor(likelihood="poisson"), x, labels),
+        "student_t": (regressor(likelihood="student_t"), x, y),
+        "lognormal": (regressor(likelihood="lognormal"), x, np.exp(y)),
+        "frame": (regressor(), frame, y + labels),
+        "seasons": (regressor(), t, season),
+        "seasons, neighbors": (regressor(route="neighbors"), t, season),
+        "equal inputs, neighbors": (regressor(route="neighbors"), t % 3, season),
+        "six columns, neighbors": (regressor(route="neighbors"), wide, np.sin(wide).sum(1)),
+    }.items():
+        estimator.set_params(max_steps=5, num_draws=2, random_state=0).fit(inputs, targets)
+        if name.startswith("further"):
+            estimator.partial_fit(inputs[:5] + 0.5, targets[:5])
+        yield name, served(estimator, inputs[:4] if inputs is frame else inputs[:4] + 0.25)
+
+
 def earlier_mixtures():
     """The mixtures of the states in ``format1.pt``, which that file does not hold."""
     for name, (state, _) in torch.load(STORED / "format1.pt", weights_only=True).items():
@@ -245,5 +291,6 @@ if __name__ == "__main__":
         "surrogates": dict(surrogates()),  # last, as importing BoTorch changes GPyTorch's settings
     }
     (folder / "records.pkl.xz").write_bytes(lzma.compress(pickle.dumps(records)))
+    (folder / "served.pkl.xz").write_bytes(lzma.compress(pickle.dumps(dict(served_estimators()))))
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures())
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

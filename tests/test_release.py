@@ -6,9 +6,10 @@ import lzma
 import pickle
 import pkgutil
 
+import pandas as pd
 import pytest
 import torch
-from sklearn.base import clone
+from sklearn.base import clone, is_regressor
 
 from gpytorch_baker import freeze, predict
 
@@ -19,6 +20,11 @@ from .release import MODELS, STORED, X, in_float64, mixture
 
 FOLDERS = sorted(path.parent for path in STORED.glob("*/records.pkl.xz"))
 RECORDS = {path.name: pickle.loads(lzma.decompress((path / "records.pkl.xz").read_bytes())) for path in FOLDERS}
+SERVED = {
+    f"{path.parent.name}, {name}": record
+    for path in sorted(STORED.glob("*/served.pkl.xz"))
+    for name, record in pickle.loads(lzma.decompress(path.read_bytes())).items()
+}
 each_release = pytest.mark.parametrize("records", RECORDS.values(), ids=RECORDS)
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
@@ -91,6 +97,20 @@ def test_an_estimator(name, record):
     for each_copy in (estimator, pickle.loads(pickle.dumps(estimator))):
         assert_same(release.answers(each_copy, X.numpy()), record[1])
     assert clone(estimator).get_params().keys() == estimator.get_params().keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*ISO 8601")
+@pytest.mark.parametrize("record", SERVED.values(), ids=SERVED)
+def test_an_estimator_with_its_frozen_module_and_its_prediction(record):
+    estimator, x = pickle.loads(record["estimator"]), record["x"]
+    x = pd.DataFrame(x) if isinstance(x, dict) else x
+    for each_copy in (estimator, pickle.loads(pickle.dumps(estimator))):
+        assert_same(release.answers(each_copy, x), record["answers"])
+    frozen = estimator.freeze()
+    frozen.load_state_dict(loaded(record["frozen state"]))
+    for module in (frozen, pickle.loads(record["frozen"])):
+        assert_same(module(estimator.numeric_inputs(x)), record["outputs"])
+    assert_same(release.summary(pickle.loads(record["prediction"]), is_regressor(estimator)), record["summary"])
 
 
 @each("surrogates")
