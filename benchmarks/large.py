@@ -87,15 +87,26 @@ def svgp(x: np.ndarray, y: np.ndarray, validation: Any, seed: int) -> Predict:
 
 
 def gpboost(x: np.ndarray, y: np.ndarray, validation: Any, seed: int) -> Predict:
-    """Its Vecchia GP: Matern 3/2 with ARD, 30 neighbours, and its own defaults otherwise."""
+    """Its Vecchia GP. On a table: Matern 3/2 with ARD and 30 neighbours.
+
+    On a map: an exponential covariance and a linear trend, with 10 neighbours in training and 60 in prediction.
+    """
     from gpboost import GPModel
 
-    options = {"cov_function": "matern_ard", "cov_fct_shape": 1.5, "gp_approx": "vecchia", "num_neighbors": 30}
-    model = GPModel(gp_coords=x, **options, seed=seed, num_parallel_threads=1)
-    model.fit(y=y)
+    is_map = x.shape[1] == 2
+    on_table = {"cov_function": "matern_ard", "cov_fct_shape": 1.5, "num_neighbors": 30}
+    options = {"cov_function": "exponential", "num_neighbors": 10} if is_map else on_table
+    model = GPModel(gp_coords=x, **options, gp_approx="vecchia", seed=seed, num_parallel_threads=1)
+
+    def trend(rows: np.ndarray) -> np.ndarray | None:
+        return np.column_stack([np.ones(len(rows)), rows]) if is_map else None
+
+    model.fit(y=y, X=trend(x))
+    if is_map:
+        model.set_prediction_data(num_neighbors_pred=60)
 
     def moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = model.predict(gp_coords_pred=rows, predict_var=True, predict_response=True)
+        found = model.predict(gp_coords_pred=rows, X_pred=trend(rows), predict_var=True, predict_response=True)
         return found["mu"], found["var"] ** 0.5
 
     return moments
@@ -184,6 +195,8 @@ def score(name: str, method: str, seed: int) -> Result:
         is_held = (np.random.default_rng(seed).random(len(y)) < 0.1) & (method == "CatBoost")
         parts[:2] = (x[~is_held], y[~is_held]), (x[is_held], y[is_held])
     train, validation, test = standardized(parts)
+    if name == "satellite" and method == "GPBoost":  # its covariance is isotropic, so the columns keep their one unit
+        train, test = (parts[0][0], train[1]), (parts[2][0], test[1])
     unit = parts[0][1].std() if name == "satellite" else 1.0
     return measure(lambda: METHODS[method](*train, validation, seed), *test, unit)
 
