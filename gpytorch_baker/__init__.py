@@ -14,6 +14,7 @@ from .bridge import kl_divergence
 from .draws import redraw
 from .initialization import initialize_from_data
 from .prediction import Frozen, NoveltyScore, Prediction, freeze, predict
+from .training import fit
 
 __version__ = "0.3.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "Prediction",
     "copulas",
     "distributed",
+    "fit",
     "freeze",
     "initialize_from_data",
     "kernels",

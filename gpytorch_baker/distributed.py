@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ._utils.host import clear_caches, reset_variational_distribution, uninitialized_strategies
 from ._utils.ranks import check_process_group
 from .draws.sets import synchronize
-from .mlls import VecchiaMarginalLogLikelihood
+from .mlls import BlockMarginalLogLikelihood, VecchiaMarginalLogLikelihood
 from .mlls.monte_carlo import call_objective
 
 
@@ -33,13 +33,16 @@ def parallelize(objective: nn.Module, **options: Any) -> DistributedDataParallel
     norm is the exception: each rank's batch has its own statistics.) ``num_data`` counts the rows of all ranks.
 
     :param objective: Called as ``objective(objective.model(x), y)``, or a ``MonteCarloObjective`` around such a one.
-        Or a ``VecchiaMarginalLogLikelihood``: each rank then holds all rows, and calls ``wrapped(index)`` with its own.
+        Or a ``BlockMarginalLogLikelihood``: each rank then holds all rows, and ``wrapped()`` gives it blocks of its own.
+        A ``VecchiaMarginalLogLikelihood`` is called as ``wrapped(index)``.
     :param options: For ``DistributedDataParallel``.
     """
     check_process_group()
-    takes_index = isinstance(objective, VecchiaMarginalLogLikelihood)
+    takes_index = isinstance(objective, (BlockMarginalLogLikelihood, VecchiaMarginalLogLikelihood))
     if not takes_index and any(isinstance(module, gpytorch.models.ExactGP) for module in objective.modules()):
-        raise TypeError("An exact GP's objective is no sum over batches. Use LowRankGP(..., distributed=True).")
+        raise TypeError(
+            "An exact GP's objective is no sum over batches. Use BlockMarginalLogLikelihood, or LowRankGP(..., distributed=True)."
+        )
     with torch.no_grad():
         for strategy in uninitialized_strategies(objective):  # or the ranks would differ from the first call on
             reset_variational_distribution(strategy)

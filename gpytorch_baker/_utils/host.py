@@ -146,6 +146,13 @@ def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     return [vars(module), module._buffers, module._parameters]
 
 
+def shallow_copy(module: nn.Module, kind: type | None = None) -> Any:
+    """A module of type ``kind`` that shares everything with this one, but whose children can be replaced."""
+    twin: Any = object.__new__(kind or type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules))
+    return twin
+
+
 @contextmanager
 def with_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
     """For a block, put ``tensors`` in the place of the parameters and buffers of those names."""

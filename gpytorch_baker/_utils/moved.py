@@ -21,6 +21,8 @@ MODULES = {
     "_ledger": ["bridge.kl_term"],
     "_rows": ["_utils.chunks"],
     "_structure": ["linalg.periodogram"],
+    "estimators.dense": ["kernels.matern"],
+    "estimators.kernels": ["kernels.priors"],
     "nn.passengers": ["nn.inducing"],
     "normal_equations": ["linalg.normal_equations"],
     "operators": ["linalg.operators", "linalg.kernel_matrices"],
@@ -65,4 +67,5 @@ def add_former_modules() -> None:
         module = sys.modules[f"{PACKAGE}.{former}"] = types.ModuleType(f"{PACKAGE}.{former}")
         vars(module)["__getattr__"] = former_names(module.__name__)
         parent, _, name = module.__name__.rpartition(".")
-        setattr(sys.modules[parent], name, module)
+        if parent in sys.modules:  # a pickle needs only the entry above
+            setattr(sys.modules[parent], name, module)

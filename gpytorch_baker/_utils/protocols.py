@@ -64,6 +64,20 @@ class StartsFromInputs(Protocol):
         """:param y: Regression targets, ``... x n x T``, unless a network has run on the way here."""
 
 
+class FinishesStart(Protocol):
+    """A model, or a part of one, that adjusts what ``initialize_from_data`` has set."""
+
+    def finish_start(self) -> None:
+        """Called when all parts are set."""
+
+
+class ChoosesDraws(Protocol):
+    """A model that knows how many draws a prediction needs."""
+
+    def default_draws(self) -> int:
+        """That many stratified draws, or with 0 the medians of the random weights."""
+
+
 class CanCollapse(Protocol):
     """A GP on a network's features, which training can move out of the reach of its inducing points."""
 
@@ -76,6 +90,9 @@ class SumsOverRows(Protocol):
 
     def log_densities(self, index: Tensor) -> Tensor:
         """The terms of these ``m`` rows: ``m x batch_shape``."""
+
+    def row_prior(self, x: Tensor) -> Any:
+        """The prior's mean and its kernel's terms at ``x``, with several outputs as a batch."""
 
 
 class HasRowDim(Protocol):

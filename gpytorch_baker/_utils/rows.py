@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
@@ -87,6 +88,14 @@ def loader_inputs(model: nn.Module, loader: DataLoader) -> Iterator[tuple[Tensor
         loader.generator = generator_for(0)
     for batch in loader:
         yield as_inputs(model, read_batch(model, batch)[0].to(device), "A DataLoader's batch")
+
+
+def distinct_indices(values: np.ndarray) -> np.ndarray:
+    """For each row, its place among the distinct rows, in the order of their bytes."""
+    flat = np.ascontiguousarray(values.reshape(len(values), -1) + 0)  # adding 0 turns -0.0 into 0.0
+    if flat.dtype.kind == "f":
+        flat[np.isnan(flat)] = np.nan  # NaN has many bit patterns
+    return np.unique(flat.view(f"V{flat.shape[1] * flat.itemsize}").ravel(), return_inverse=True)[1].astype(np.int64)
 
 
 def run_kernels(output: object) -> None:

@@ -83,6 +83,31 @@ def log_prior(owner: gpytorch.Module) -> Tensor | float:
     return sum(term.sum() for term in terms)
 
 
+class Penalty:
+    """The KL of a model's bridges minus the log density of its hyperparameters, with each counted once.
+
+    It has ``batch_shape``. The members of the batch share evenly what is not their own.
+    """
+
+    def __init__(self, model: nn.Module, batch_shape: torch.Size) -> None:
+        self.priors = [each for each in distinct_priors(model) if not isinstance(each[1], KLPrior)]
+        self.bridges: list[Any] = [part for part in model.modules() if isinstance(part, PairDistribution)]
+        self.batch_shape = batch_shape
+
+    def __call__(self) -> Tensor:
+        terms = [-prior.log_prob(read(module)) for module, prior, read in self.priors]
+        terms += [bridge.kl_weight * bridge.kl_divergence() for bridge in self.bridges]
+        shape = self.batch_shape
+        if not terms:
+            return torch.zeros(())
+        if not shape:
+            return torch.cat([term.flatten() for term in terms]).sum()
+        own = (
+            t.reshape(*shape, -1).sum(-1) if t.shape[: len(shape)] == shape else t.sum() / shape.numel() for t in terms
+        )
+        return torch.stack([term.expand(shape) for term in own]).sum(0)
+
+
 def add_to_objectives(module: Any, marker: KLMarker | None = None) -> None:
     """Make GPyTorch's objectives count the KL of a bridge; or, for a strategy, make them read its ``marker``."""
     module.register_added_loss_term("kl_marker")

@@ -22,6 +22,7 @@ from .._utils.source import Source, is_dataset
 from ..bridge.kl_term import KLMarker
 from ..prediction import Prediction
 from .arrays import as_arrays, as_inputs, as_numpy, as_weights, precisions
+from .block_training import BlockLearner, BlockTraining
 from .columns import CATEGORIES, Column, learn_columns, read_columns
 from .encoding import Encoding, Table
 from .importances import importances
@@ -126,7 +127,9 @@ class Estimator(BaseEstimator):
         learner = self._configured(learner)
         is_auto = isinstance(self.kl_weight, str) and self.kl_weight == "auto"
         kl_weights = self._kl_weights(learner, rows) if is_auto else [check_kl_weight(self.kl_weight)]
-        training = Training(learner, rows, kl_weights, bool(self.verbose))
+        training = (BlockTraining if isinstance(learner, BlockLearner) else Training)(
+            learner, rows, kl_weights, bool(self.verbose)
+        )
         training.run(can_end_early=not _is_one_of_many_fits())  # or a fit that was cut short would be scored as whole
         return training
 

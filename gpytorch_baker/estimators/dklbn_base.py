@@ -32,10 +32,10 @@ from .datasets import backbone_inputs, embedded, is_table, targets_of
 from .embedding_learner import EmbeddingLearner
 from .encoding import Encoding, Table
 from .extractors import NUM_FEATURES, default_extractor
-from .kernels import own_copy, own_kernel
 from .learner import Learner
 from .likelihoods import batch_of, likelihood_for
 from .net_learners import DeepKernel
+from .own_parts import own_copy, own_kernel
 from .rows import Rows, Targets, merge
 from .training import Training
 

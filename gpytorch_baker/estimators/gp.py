@@ -1,11 +1,12 @@
 """Gaussian processes with a BaKer kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from gpytorch.kernels import Kernel, MaternKernel
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
 from gpytorch.means import Mean
 from sklearn.utils import check_consistent_length, column_or_1d
@@ -15,28 +16,28 @@ from .._utils.checks import check_count, check_option
 from .._utils.host import replicate
 from .._utils.memory import MATRIX_BYTES, require_memory
 from ..initialization import initialize_from_data
-from ..kernels import BaKerKernel
-from ..kernels.monotone import MonotoneInputKernel
-from ..likelihoods.multinomial_probit import MultinomialProbitLikelihood
+from ..kernels import BaKerKernel, ClassifierKernel
+from ..kernels.priors import column_units, equalize_lengthscales, matern, scaled, warped
+from ..likelihoods import MultinomialProbitLikelihood
+from ..likelihoods.propagation import first_sites
 from ..linalg.kernel_matrices import features_of
+from ..models import FieldGP, NearestNeighborGP
+from ..models.field_gp import MAX_DRAWS, MIN_NOISE, SMOOTHNESS, default_draws, default_field, default_sizes
+from ..models.series import TimeKernel
 from ..nn import BaKerField
 from ..posteriors.exact import require_dense_memory
 from .arrays import as_numpy, as_weights
 from .base import Classifier, Regressor
-from .fields import FieldModel, default_field, field_model
-from .gp_learners import DenseRegression, Neighbors, OnNeighbors, Streaming, Variational
+from .block_training import BlockLearner, as_neighbor_gp, observed
+from .gp_learners import Streaming, Variational
 from .incremental import Incremental
-from .kernels import default_kernel, own_copy, own_kernel, scaled, start_default
 from .learner import Learner
-from .likelihoods import batch_of
-from .propagation import Sites
-from .rows import MIN_NOISE, Rows, Targets
-from .series import TimeTerms
-from .site_learners import DenseSites, NeighborSites, first_sites
+from .likelihoods import batch_of, likelihood_for
+from .own_parts import own_copy, own_kernel
+from .predictor import Predictor
+from .rows import Rows, Targets
 
-MAX_DENSE_ROWS, MAX_QUANTILE_ROWS = 3000, 4096
-CLASS_DRAWS = 4  # the default kernel for classes has no random weights, so its draws differ little
-MAX_DENSE_ENTRIES = 25_000_000  # over all outputs: each draw keeps a Cholesky factor of this size
+CLASS_DRAWS = 4  # only the frequencies of the warp are random in the kernel for classes, so its draws differ little
 
 
 class _GP(Incremental):
@@ -54,53 +55,62 @@ class _GP(Incremental):
         own = None if self.kernel is None else own_kernel(self.kernel, batch_shape, is_shared=rows.num_classes > 0)
         route = self._route(rows, own and own.double())
         self._check_memory(rows, route, num_inducing)
-        likelihood = (rows.likelihood and rows.likelihood.double()) or _class_likelihood(rows.num_classes)
-        sites, values = (None, rows.clipped_y) if likelihood is None else first_sites(rows, likelihood)
         if self._continues():
-            return self._continued(rows, route, likelihood, sites)
-        base = parts = self._default_model(rows, route) if own is None else FieldModel(own, None)
-        time = None
-        if own is None and rows.time is not None and not rows.num_classes and route != "streaming":
-            time = TimeTerms(rows.time, rows.x, values)
-            parts = time.added_to(base)
-        if self.mean is not None:
-            parts = parts._replace(mean=own_copy("mean", self.mean, Mean))
+            return self._continued(rows, route)
+        likelihood = (rows.likelihood and rows.likelihood.double()) or _class_likelihood(rows.num_classes)
+        kernel = ClassifierKernel(rows.x) if own is None and rows.num_classes else own
+        mean = own_copy("mean", self.mean, Mean)
+        if route in ("streaming", "variational"):
+            return self._started(rows, route, kernel, mean)
+        if kernel is not None and likelihood is None:
+            likelihood = likelihood_for(rows, 0.1, is_batched=True)[0]
+        y, noise, weights = observed(rows, likelihood)
+        options: Any = self._sizes(rows, route) | {"mean": mean, "weights": weights}
+        if kernel is None:
+            time, periods = rows.time or (None, ())
+            field = self._field(rows.size, rows.x.size(-1), batch_shape)
+            model: Any = FieldGP(rows.x, y, noise, time=time, periods=periods, field=field, **options)
+        else:
+            model = NearestNeighborGP(rows.x, y, noise, kernel, **options)
+        return BlockLearner(model, likelihood or model.likelihood, self._draws(rows, route), False).double()
 
-        learner = self._learner_of(rows, route, parts, likelihood, sites)
-        y = None if rows.num_classes else learner.model_targets(values)
+    def _sizes(self, rows: Rows, route: str) -> dict[str, int]:
+        return default_sizes(rows.x.size(-1), rows.num_outputs) | {"max_exact_rows": rows.size * (route == "dense")}
+
+    def _draws(self, rows: Rows, route: str) -> int:
+        """For a prediction by default. With 0 it takes the medians of the random weights."""
+        if route != "dense":
+            return 0
+        return (
+            min(default_draws(rows.size), CLASS_DRAWS if rows.num_classes else MAX_DRAWS)
+            if self.kernel is None
+            else MAX_DRAWS
+        )
+
+    def _started(self, rows: Rows, route: str, kernel: Kernel | None, mean: Mean | None) -> Learner:
+        """The learner of the streaming or the variational route."""
+        values, batch_shape, is_default = rows.clipped_y, batch_of(rows.num_outputs), kernel is None
+        if rows.likelihood is not None:
+            values = first_sites(rows.likelihood, rows.y[:, 0], rows.weight, 1)[1].mT
+        if route == "streaming":
+            learner: Learner = Streaming(rows, kernel or scaled(BaKerKernel(rows.x.size(-1)), batch_shape), mean)
+        else:
+            kernel = kernel or _variational_kernel(rows, values)
+            learner = Variational(rows, kernel, mean, self.num_inducing)
+        y = None if rows.num_classes else values.squeeze(-1)
         stand_in = GaussianLikelihood() if rows.likelihood else learner.likelihood  # the values are latent ones
         initialize_from_data(learner.double().model, rows.x, y, likelihood=stand_in)
-        if own is None and route != "streaming":
-            start_default(base.kernel, is_regression=not rows.num_classes)
-        if time is not None:
-            time.start(base.kernel)
-        if own is None and isinstance(learner, OnNeighbors):
-            learner.start_lengthscale(rows, next(k for k in base.kernel.modules() if isinstance(k, MaternKernel)))
+        if is_default:
+            equalize_lengthscales(learner.model.covar_module)
         return learner
 
     def _kl_weights(self, learner: Learner, rows: Rows) -> Sequence[float]:
         """The default field can shrink an unused output to zero at no cost in KL, so a lower weight gains nothing."""
         weights = super()._kl_weights(learner, rows)
-        return weights[:1] if self.kernel is None and learner.route == "dense" else weights
+        is_tuned = self.kernel is not None and learner.route == "dense" and not (rows.num_classes or rows.likelihood)
+        return weights if is_tuned or not isinstance(learner, BlockLearner) else weights[:1]
 
-    def _learner_of(self, rows: Rows, route: str, parts: FieldModel, likelihood: Any, sites: Sites | None) -> Learner:
-        if route == "variational":
-            return Variational(rows, parts.kernel, parts.mean, self.num_inducing)
-        if route == "streaming":
-            return Streaming(rows, parts.kernel, parts.mean)
-        if sites is not None:
-            learner = (DenseSites if route == "dense" else NeighborSites)(rows, *parts[:2], likelihood, sites)
-            if route == "dense" and rows.num_classes and self.kernel is None:
-                learner.num_draws = CLASS_DRAWS
-            return learner
-        if route == "neighbors" or (self.kernel is None and rows.size > DenseRegression.batch_size):
-            return Neighbors(rows, parts, is_dense=route == "dense")
-        exact = DenseRegression(rows, *parts)
-        if self.kernel is None:
-            exact.learning_rate = DenseSites.learning_rate
-        return exact
-
-    def _continued(self, rows: Rows, route: str, likelihood: Any, sites: Sites | None) -> Learner:
+    def _continued(self, rows: Rows, route: str) -> Learner:
         """A learner with copies of the fitted parts."""
         predictor = self._predictor
         if (route == "variational") != (self.route_ == "variational") or (
@@ -109,17 +119,36 @@ class _GP(Incremental):
             raise ValueError(f'A fit on route="{self.route_}" cannot continue on "{route}". Set warm_start=False.')
         fitted: Any = nn.ModuleList([self.model_, predictor.noise_model, predictor.likelihood])  # type: ignore[list-item]
         model, noise_model, own = replicate(fitted).cpu().train()
-        parts = FieldModel(model.covar_module, model.mean_module, noise_model and noise_model.field)
-        learner = self._learner_of(rows._replace(likelihood=rows.likelihood and own), route, parts, own, sites).double()
         if route == "variational":
+            rows = rows._replace(likelihood=rows.likelihood and own)
+            learner: Learner = Variational(rows, model.covar_module, model.mean_module, self.num_inducing).double()
             learner.model, model.likelihood = model, getattr(learner.model, "likelihood", None)
-        if learner.noise_model is not None:
-            learner.likelihood.noise = noise_model.noise
-        elif likelihood is None and rows.noise is None and predictor.noise is not None:
+        elif route == "streaming":
+            learner = Streaming(rows, model.covar_module, model.mean_module).double()
+        else:
+            vars(model := as_neighbor_gp(model)).update(self._sizes(rows, route), uses_all_rows=True)
+            likelihood = own or (rows.noise is None and noise_model) or likelihood_for(rows, 0.1, is_batched=True)[0]
+            learner = BlockLearner(model, likelihood.double(), self._draws(rows, route), True).on(rows)
+        if own is None and learner.noise_model is None and rows.noise is None and predictor.noise is not None:
             name = "task_noises" if isinstance(learner.likelihood, MultitaskGaussianLikelihood) else "noise"
             noise = predictor.noise.clamp_min(2 * MIN_NOISE)
             setattr(learner.likelihood, name, noise.view_as(getattr(learner.likelihood, name)))
         return learner
+
+    def _with_room_for(self, rows: Rows) -> tuple[Predictor, str]:
+        """An exact GP that would outgrow the dense route moves to neighbours."""
+        old, limit = self._predictor, default_sizes(1, rows.num_outputs)["max_exact_rows"]
+        if (self.route, self.route_) != ("auto", "dense"):
+            return old, self.route_
+        if len(old.model.train_inputs[0]) + sum(len(added.x) for added in old.new_rows) + rows.size <= limit:  # type: ignore[index]
+            return old, self.route_
+        model, noise_model = replicate(nn.ModuleList([old.model, old.noise_model]))  # type: ignore[list-item]
+        (model := as_neighbor_gp(model).eval()).max_exact_rows = 0
+        changes: Any = {"model": model, "noise_model": noise_model, "_frozen": None}
+        if self.num_draws is None:
+            added = tuple(part._replace(noise=part.noise.mean(0, keepdim=True)) for part in old.new_rows)
+            changes |= {"num_draws": 1, "uses_medians": True, "new_rows": added}
+        return replace(old, **changes), "neighbors"
 
     def _check_memory(self, rows: Rows, route: str, num_inducing: int) -> None:
         device = torch.device(self.device)
@@ -129,17 +158,6 @@ class _GP(Incremental):
             size = min(num_inducing, rows.size)
             work = f"A variational GP with {size:,} inducing points"
             require_memory(MATRIX_BYTES * rows.num_outputs * size**2, device, work, "Lower num_inducing.")
-
-    def _default_model(self, rows: Rows, route: str) -> FieldModel:
-        num_dims, batch_shape = rows.x.size(-1), batch_of(rows.num_outputs)
-        if route == "streaming":
-            return FieldModel(scaled(BaKerKernel(num_dims), batch_shape).double(), None)
-        if rows.num_classes:  # which share one kernel
-            kernel = default_kernel(num_dims, torch.Size(), is_regression=False)
-            return FieldModel(MonotoneInputKernel(kernel, rows.sample(MAX_QUANTILE_ROWS).x).double(), None)
-        if route == "variational":
-            return FieldModel(default_kernel(num_dims, batch_shape, is_regression=True).double(), None)
-        return field_model(self._field(rows.size, num_dims, batch_shape))
 
     def _field(self, num_rows: int, num_dims: int, batch_shape: torch.Size) -> BaKerField:
         return default_field(num_rows, num_dims, batch_shape)
@@ -157,9 +175,17 @@ class _GP(Incremental):
             )
         if route != "auto":
             return route
-        if rows.size <= MAX_DENSE_ROWS and rows.size**2 * rows.num_outputs <= MAX_DENSE_ENTRIES:
+        if rows.size <= default_sizes(1, rows.num_outputs)["max_exact_rows"]:
             return "dense"
         return "streaming" if can_stream else "neighbors"
+
+
+def _variational_kernel(rows: Rows, values: torch.Tensor) -> Kernel:
+    """A smooth and a rough Matern kernel behind one warp, and the terms of time."""
+    units, batch_shape = column_units(rows.x), batch_of(rows.num_outputs)
+    smooth, rough = (scaled(matern(nu, units, batch_shape), batch_shape) for nu in SMOOTHNESS)
+    kernel = warped(smooth + rough, units, is_regression=True)
+    return kernel if rows.time is None else TimeKernel(kernel, rows.x, values.mT.squeeze(0), *rows.time)
 
 
 def _class_likelihood(num_classes: int) -> Likelihood | None:

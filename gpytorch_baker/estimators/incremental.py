@@ -10,6 +10,7 @@ from .arrays import as_numpy
 from .base import Estimator, cpu_by_default
 from .encoding import Encoding, Table
 from .learner import Learner
+from .predictor import Predictor
 from .rows import Rows, Targets, training_rows
 from .targets import is_lognormal
 from .units import Units
@@ -59,10 +60,16 @@ class Incremental(Estimator):
     def _further_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
         raise NotImplementedError
 
+    def _with_room_for(self, rows: Rows) -> tuple[Predictor, str]:
+        """The predictor that these further rows are added to, and its route."""
+        raise NotImplementedError
+
     def _add(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Any:
         x = self._inputs(X)
         with cpu_by_default(), torch.inference_mode(False):
             data = self._further_targets(x, y, sample_weight, noise)
             data = data if sample_weight is None else data._replace(weight=data.weight / self._weight_unit)
-            self._predictor.add(self._encoded(x, data, None))
+            predictor, route = self._with_room_for(rows := self._encoded(x, data, None))
+            predictor.add(rows)
+        self._predictor, self.model_, self.route_ = predictor, predictor.model, route
         return self

@@ -30,7 +30,6 @@ class Learner(gpytorch.Module):
     :cvar final_rate: The share of the learning rate from which it falls.
     :cvar num_draws: How many draws a prediction averages. None leaves it to :func:`~gpytorch_baker.freeze`.
     :cvar validation_draws: How many it averages to check the progress on validation rows.
-    :cvar plans_steps: Whether ``max_steps`` is the usual length of a hard fit, so that reaching it is no cause to warn.
     :cvar uses_medians: Whether to predict with the medians of the random weights, in one pass.
     :cvar overfits: Whether the objective can go on rising while predictions get worse, so that validation must stop it.
     :cvar needs_support: Whether the model's variance stays small far from the training rows.
@@ -48,7 +47,7 @@ class Learner(gpytorch.Module):
     final_share, final_rate = 0.5, 1.0
     num_draws: int | None = None
     validation_draws = 6
-    plans_steps = uses_medians = overfits = needs_support = is_one_against_rest = has_closed_form = False
+    uses_medians = overfits = needs_support = is_one_against_rest = has_closed_form = False
 
     def __init__(self, model: nn.Module, likelihood: Likelihood) -> None:
         super().__init__()
@@ -71,10 +70,6 @@ class Learner(gpytorch.Module):
     def warmup_factor(self, step: int) -> float:
         """The share of the learning rate that this step takes."""
         return 1.0
-
-    def model_targets(self, y: Tensor) -> Tensor:
-        """Regression targets ``n x T`` in the model's own layout."""
-        return y.squeeze(-1)
 
     def set_kl_weight(self, weight: float) -> None:
         for bridge in bridges(self):

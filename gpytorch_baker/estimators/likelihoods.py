@@ -14,25 +14,19 @@ from ..likelihoods import HeteroskedasticLikelihood, ObservationModel, SoftmaxLi
 from ..likelihoods.classes import OneAgainstRest
 from ..likelihoods.gaussian import DrawnNoise, Gaussian
 from ..linalg.moments import Moments
-from ..nn.field import FieldPart
 from ..prediction import Frozen, Prediction
 from .rows import MIN_NOISE, Rows
 
 
-def likelihood_for(
-    rows: Rows, noise: float, is_batched: bool = False, field: FieldPart | None = None
-) -> tuple[Likelihood, int]:
+def likelihood_for(rows: Rows, noise: float, is_batched: bool = False) -> tuple[Likelihood, int]:
     """The likelihood for these targets, and the number of latent functions that it takes.
 
     :param noise: Where a regression's noise variance starts. It is learned as a logarithm.
     :param is_batched: Treat several targets as a batch, rather than as tasks.
-    :param field: Lets a noise that is not known differ from place to place.
     """
     if rows.num_classes:
         return SoftmaxLikelihood(num_classes=rows.num_classes, mixing_weights=False), rows.num_classes
     count, constraint = rows.y.size(-1), GreaterThan(MIN_NOISE, torch.exp, torch.log, initial_value=noise)
-    if field is not None and rows.noise is None:
-        return HeteroskedasticLikelihood(field.num_dims, field=field, noise_constraint=constraint), count
     if count == 1 or is_batched:
         return GaussianLikelihood(noise_constraint=constraint, batch_shape=batch_of(count)), count
     return MultitaskGaussianLikelihood(count, noise_constraint=constraint, has_global_noise=False), count

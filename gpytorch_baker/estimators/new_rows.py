@@ -6,11 +6,10 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
+from ..likelihoods.propagation import DAMPING, Sites, evidence_of, first_sites, propagate
 from ..prediction import Frozen
 from .likelihoods import has_batch_of_outputs, outputs_last
-from .propagation import Sites, evidence_of, propagate
 from .rows import Rows
-from .site_learners import DAMPING, first_sites
 
 NUM_SWEEPS = 20
 
@@ -38,7 +37,8 @@ def as_sites(frozen: Frozen, likelihood: Likelihood, rows: Rows) -> NewRows:
     """Expectation propagation among ``rows``, with the mixture's present moments for their prior."""
     rows = rows.to(next(frozen.parameters()).device)
     mean, covariance = outputs_last(frozen.predict(rows.x)).mean.mean(0).mT.to(rows.x), frozen.covariance(rows.x)
-    evidence, sites = evidence_of(likelihood, rows.y.flatten()), first_sites(rows, likelihood)[0]
+    y = rows.y.flatten().to(rows.x)
+    evidence, sites = evidence_of(likelihood, y), first_sites(likelihood, y, rows.weight, rows.num_outputs)[0]
     for _ in range(NUM_SWEEPS):
         better = propagate(covariance, mean, evidence, rows.weight, sites)[1]
         sites = Sites(*map(torch.lerp, sites, better, [DAMPING] * 2))

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from .._utils.checks import warn
+from .._utils.rows import distinct_indices
 from .._utils.source import Source
 from ..initialization.targets import is_regression
+from ..models.field_gp import MIN_NOISE
 from .encoding import CALENDAR, Encoding, Table, learn_encoding
 from .units import MAX_SIGMAS, Units, has_outliers
 
-MIN_NOISE = 1e-6  # as a share of the targets' variance
 MIN_GROUPS = 25  # with fewer distinct inputs, none is held out for validation
 VALIDATION_SHARE, MAX_VALIDATION_GROUPS = 0.2, 2000
 
@@ -175,7 +176,7 @@ def training_rows(
     if table is not None:
         encoding, features = learn_encoding(x, _plain_targets(values, num_classes, likelihood), weight, group, table)
         time = _time(encoding, table)
-    arrays = (weight, group, np.arange(len(y)), noise)
+    arrays = (weight, group, np.arange(len(y), dtype=np.int64), noise)
     parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
     rows = Rows(features, values, *parts)._replace(num_classes=num_classes, likelihood=likelihood, time=time)
     return rows, encoding, units
@@ -219,19 +220,11 @@ def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | 
     (array([[1.]]), array([0]), array([3.]))
     """
     kept = np.flatnonzero(weight)
-    group = _distinct_indices(x[kept])
-    row = _distinct_indices(np.column_stack([group, y[kept], *([] if noise is None else [noise[kept]])]))
+    group = distinct_indices(x[kept])
+    row = distinct_indices(np.column_stack([group, y[kept], *([] if noise is None else [noise[kept]])]))
     first = np.unique(row, return_index=True)[1]
     index = kept[first]
     return x[index], y[index], np.bincount(row, weight[kept]), group[first], None if noise is None else noise[index]
-
-
-def _distinct_indices(values: np.ndarray) -> np.ndarray:
-    """For each row, its place among the distinct rows, in the order of their bytes."""
-    flat = np.ascontiguousarray(values.reshape(len(values), -1) + 0)  # adding 0 turns -0.0 into 0.0
-    if flat.dtype.kind == "f":
-        flat[np.isnan(flat)] = np.nan  # NaN has many bit patterns
-    return np.unique(flat.view(f"V{flat.shape[1] * flat.itemsize}").ravel(), return_inverse=True)[1]
 
 
 def likelihood_powers(weight: np.ndarray, group: np.ndarray, repeats: str) -> np.ndarray:

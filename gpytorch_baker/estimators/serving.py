@@ -14,7 +14,7 @@ from ..export.moments import exported_observations
 from ..export.tracing import folding_constants, is_export
 from ..likelihoods import ObservationModel
 from ..likelihoods.classes import Softmax
-from ..models import NearestNeighborGP
+from ..posteriors import NeighborPosterior
 from ..posteriors.exact import MAX_DENSE_SIZE
 from ..prediction import Prediction
 from .predictor import Predictor
@@ -49,7 +49,7 @@ class FrozenEstimator(nn.Module):
             expected = " x ".join(map(str, self.input_shape))
             raise ValueError(f"x must be n x {expected}, as numeric_inputs gives it, but has shape {tuple(x.shape)}.")
         if is_export(x):
-            if isinstance(self.predictor.model, NearestNeighborGP):
+            if isinstance(self.frozen.posteriors[0], NeighborPosterior):
                 raise TypeError(
                     'An estimator on route="neighbors" cannot be exported, since no graph can search. Fit it with '
                     f'route="variational", or for up to {MAX_DENSE_SIZE:,} rows with route="dense".'

@@ -12,6 +12,8 @@ from ..bridge import Bridge
 from ..draws import random_modules
 from ..kernels.terms import Term, covariance_of_terms, terms_of
 from ..likelihoods import HeteroskedasticLikelihood
+from ..models import FieldGP, NearestNeighborGP
+from ..models.field_gp import StandardizedMean
 from ..models.field_mean import FieldMean
 from ..nn.field import BaKerField, sharing_field_values
 from ..posteriors.exact import DensePosterior
@@ -44,18 +46,20 @@ class StackedDraws:
     def of(cls, frozen: Frozen) -> "StackedDraws | None":
         """None unless the model is a dense GP in which only fields are random, and those act on each row alone."""
         first = frozen.posteriors[0]
-        if not (isinstance(first, DensePosterior) and type(first.model) is DenseGP):
+        if not (isinstance(first, DensePosterior) and type(first.model) in (DenseGP, FieldGP, NearestNeighborGP)):
             return None
         model, both = first.model, _copies(frozen)[0]
         fields = nn.ModuleList(part for part in both.modules() if isinstance(part, BaKerField))
         others = [term.base for term in terms_of(model.covar_module, model.train_inputs[0][:1])]
-        others += [] if type(model.mean_module) is FieldMean else [model.mean_module]
+        others += [] if type(model.mean_module) in (FieldMean, StandardizedMean) else [model.mean_module]
         is_any_random = any(random_modules(part) for part in others if isinstance(part, nn.Module))
         if is_any_random or set(random_modules(both)) != set(random_modules(fields)):
             return None
         stacked = cls(frozen)  # a kernel of the user's, behind a warp, might not take a batch of inputs
         return (
-            stacked if all(isinstance(term.base, float) or term.points.dim() == 2 for term in stacked.known) else None
+            stacked
+            if all(not isinstance(term.base, nn.Module) or term.points.dim() == 2 for term in stacked.known)
+            else None
         )
 
     @functools.cached_property

@@ -11,7 +11,7 @@ from ..draws import random_modules
 from ..likelihoods import observation_model
 from ..likelihoods.named import NegativeBinomial, Poisson, StudentT
 from ..linalg.moments import Moments
-from .kernels import own_copy
+from .own_parts import own_copy
 from .rows import MIN_NOISE
 
 NAMES = ("gaussian", "student_t", "lognormal", "poisson", "negative_binomial")

@@ -1,13 +1,11 @@
 """The training loop that all estimators share."""
 
-import copy
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from linear_operator.utils.errors import NanError, NotPSDError
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -18,23 +16,18 @@ from .._utils.seeds import seeded
 from ..bridge import bridges
 from ..draws import redraw, stored_draws
 from ..prediction import predict
+from ..training.descent import ADVICE, FAILURES, count_failure, state_of
 from .calibration import TOLERANCE, ValidationResult, validate
 from .learner import Learner
 from .likelihoods import noise_of, outputs_last
 from .rows import Rows
 
-MAX_FAILURES = 8
 FIRST_PERIOD = 8
 STEPS_WITHOUT_VALIDATION = 300  # for a network, when there are too few rows to hold any out
-ADVICE = (
-    "Lower learning_rate; check that your kernel, mean and extractor give finite values and that the kernel is "
-    "positive definite; if you gave noise=, raise it."
-)
-FAILURES = (NotPSDError, NanError, FloatingPointError, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
 class Checkpoint(NamedTuple):
-    state: dict[str, Any]
+    state: Any
     kl_weight: float
     steps: int = 0
     score: float = math.inf
@@ -139,8 +132,7 @@ class Training:
                 break
             if steps >= learner.max_steps:
                 message = f"Training was still making progress after {steps} steps. Raise max_steps for a better fit."
-                if not learner.plans_steps:
-                    warnings.warn(message, ConvergenceWarning, stacklevel=2)
+                warnings.warn(message, ConvergenceWarning, stacklevel=2)
                 break
             early = max(steps // 2, FIRST_PERIOD) if learner.overfits else period  # noisy data overfits early
             count = min(period, early, learner.max_steps - steps)
@@ -199,14 +191,7 @@ class Training:
             try:
                 return self._steps(rows, batches, rates)
             except (*FAILURES, ValueError) as error:
-                if not isinstance(error, FAILURES) and not self.steps:
-                    raise  # no step has been taken, so it is about the model, and not about a NaN in it
-                self.failures += 1
-                if self.failures > MAX_FAILURES:
-                    raise RuntimeError(
-                        f"Training failed {self.failures} times, though the step was halved each time ({error}). "
-                        + ADVICE
-                    ) from error
+                self.failures = count_failure(error, self.failures, self.steps > 0)
                 self._restart(rows)
 
     def _steps(self, rows: Rows, batches: Iterator[Rows], rates: list[float]) -> tuple[dict[str, Any], float]:
@@ -239,9 +224,7 @@ class Training:
         return self._state(averages), self.losses[-1]
 
     def _state(self, changes: dict[str, Tensor] | None = None) -> dict[str, Any]:
-        state = self.learner.state_dict()
-        for name, value in state.items():
-            state[name] = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        state = state_of(self.learner)
         state.update(changes or {})
         return state
 

@@ -16,7 +16,7 @@ from .._utils.checks import dtype_of
 from .._utils.chunks import ChunkedGP, sample_arrays
 from .._utils.host import clear_caches, reset_variational_distribution
 from .._utils.precision import full_precision
-from .._utils.protocols import HasStart, StartsFromInputs, declares
+from .._utils.protocols import FinishesStart, HasStart, StartsFromInputs, declares
 from .._utils.rounding import precision_of, warn_if_rounded
 from .._utils.rows import Inputs, as_inputs
 from .._utils.seeds import new_seed
@@ -94,6 +94,9 @@ def initialize_from_data(
                 noise_model.initialize_from_inputs(inputs[0], targets)
             if targets is not None:
                 initialize_from_targets(model, likelihood, targets)
+            for part in model.modules():
+                if declares(part, FinishesStart):
+                    part.finish_start()
             for module in modules:
                 module.redraw(new_seed(), index=0)
             clear_caches(model)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from .._utils.host import GaussianLikelihoodBase
 from .._utils.parameters import location_and_spread, set_constrained
+from ..likelihoods.gaussian import known_noise
+from ..likelihoods.sites import GaussianSites
 
 
 def is_regression(y: Tensor, likelihood: nn.Module | None) -> bool:
@@ -17,6 +19,23 @@ def is_regression(y: Tensor, likelihood: nn.Module | None) -> bool:
             return y.is_floating_point()  # its transformed targets
         return isinstance(likelihood, (GaussianLikelihoodBase, *location_scale))
     return y.is_floating_point() and not ((y == 0) | (y.abs() == 1)).all()
+
+
+def starting_targets(y: Tensor, likelihood: nn.Module | None) -> Tensor:
+    """The values that an exact GP on the targets ``y``, ``... x n``, starts from.
+
+    A target with a large known noise may be huge. So those are clipped to four standard deviations, in which a row of
+    over 100 times the median noise has less weight.
+    """
+    if isinstance(likelihood, GaussianSites):
+        return likelihood.first_values
+    if (noise := known_noise(likelihood)) is None or noise.shape[-1:] != y.shape[-1:]:
+        return y
+    weight = (100 * noise.median(-1, keepdim=True).values / noise).nan_to_num(1).clamp_max(1)
+    weight = weight / weight.sum(-1, keepdim=True)
+    center = (weight * y).sum(-1, keepdim=True)
+    reach = 4 * (weight * (y - center).square()).sum(-1, keepdim=True).sqrt()
+    return y.clamp(center - reach, center + reach).to(y)
 
 
 def initialize_from_targets(model: nn.Module, likelihood: nn.Module | None, y: Tensor) -> None:

@@ -1,9 +1,19 @@
 """GPyTorch kernels whose frequencies are random."""
 
 from .baker_kernel import BaKerKernel
+from .classifier_kernel import ClassifierKernel
 from .deep_baker_kernel import DeepBaKerKernel
 from .expected_baker_kernel import ExpectedBaKerKernel
 from .modulated_baker_kernel import ModulatedBaKerKernel
+from .monotone import MonotoneInputKernel
 from .warped_baker_kernel import WarpedBaKerKernel
 
-__all__ = ["BaKerKernel", "DeepBaKerKernel", "ExpectedBaKerKernel", "ModulatedBaKerKernel", "WarpedBaKerKernel"]
+__all__ = [
+    "BaKerKernel",
+    "ClassifierKernel",
+    "DeepBaKerKernel",
+    "ExpectedBaKerKernel",
+    "ModulatedBaKerKernel",
+    "MonotoneInputKernel",
+    "WarpedBaKerKernel",
+]

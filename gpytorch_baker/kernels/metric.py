@@ -3,27 +3,31 @@
 import math
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, PeriodicKernel, ProductKernel, ScaleKernel
+from gpytorch.kernels import AdditiveKernel, Kernel, MultitaskKernel, PeriodicKernel, ProductKernel, ScaleKernel
 from torch import Tensor
 
 from ..linalg.dense import join
 from ..linalg.kernel_matrices import active_columns
 from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
-from .seasonal import GrowingKernel, SeasonalKernel
+from .seasonal import GrowingKernel, SeasonalKernel, TrendKernel
 from .warped_baker_kernel import WarpedBaKerKernel
 
 
-def stationary_inputs(kernel: Kernel, x: Tensor) -> Tensor:
+def stationary_inputs(kernel: Kernel, x: Tensor, are_active: bool = False) -> Tensor:
     """``... x n x d`` as ``... x n x e``: warped, and in units of the lengthscales.
 
     The terms of a sum lie side by side, each times the root of its variance. A kernel without a lengthscale that this
     function does not know leaves its columns as they are.
 
+    :param are_active: Whether ``x`` has only the kernel's ``active_dims``, as in a lazy kernel matrix.
+
     >>> from gpytorch.kernels import RBFKernel
     >>> stationary_inputs(RBFKernel(active_dims=[1]).initialize(lengthscale=0.5), torch.tensor([[1.0, 2.0]])).item()
     4.0
     """
+    if are_active and kernel.active_dims is not None:  # put the columns back in their places
+        x = x.new_zeros(*x.shape[:-1], int(kernel.active_dims.max()) + 1).index_copy(-1, kernel.active_dims, x)
     if isinstance(kernel, ScaleKernel):  # it has its base's active_dims
         return stationary_inputs(kernel.base_kernel, x) * kernel.outputscale.sqrt()[..., None, None]
     if isinstance(kernel, WarpedBaKerKernel):
@@ -33,6 +37,10 @@ def stationary_inputs(kernel: Kernel, x: Tensor) -> Tensor:
     if isinstance(kernel, SeasonalKernel):
         return kernel.features(x)
     x = active_columns(kernel, x)
+    if isinstance(kernel, TrendKernel):
+        return kernel.features(x)
+    if isinstance(kernel, MultitaskKernel):
+        return stationary_inputs(kernel.data_covar_module, x)
     if isinstance(kernel, (ModulatedBaKerKernel, GrowingKernel)):
         return stationary_inputs(kernel.base_kernel, x)
     if isinstance(kernel, (AdditiveKernel, ProductKernel)):

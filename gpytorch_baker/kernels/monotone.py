@@ -8,6 +8,7 @@ from gpytorch.priors import NormalPrior
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from .._utils.parameters import location_and_spread
 from .._utils.rounding import MIN_RESOLUTION
 from ..linalg.kernel_matrices import call_kernel
 from .feature_kernel import is_same_input
@@ -23,7 +24,7 @@ class MonotoneInputKernel(Kernel):
     The slopes are learned. Their prior is centred halfway between the identity and the quantile transform, so a skewed
     column starts less skewed. The sample keeps its standard deviation, which leaves the scale to the base kernel.
 
-    :param sample: Inputs ``n x d``, in standard units.
+    :param sample: Inputs ``n x d``.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> x = torch.linspace(-1, 1, 50).unsqueeze(-1) ** 3
@@ -44,7 +45,8 @@ class MonotoneInputKernel(Kernel):
         levels = torch.linspace(0, 1, NUM_PIECES + 1, dtype=sample.dtype)
         knots = sample.quantile(levels, 0, interpolation="nearest").mT
         widths = knots.diff()
-        slopes = widths.clamp_min(MIN_RESOLUTION) ** -QUANTILE_SHARE  # or an outer piece could magnify rounding
+        relative = (widths / location_and_spread(sample)[1].mT).clamp_min(MIN_RESOLUTION)  # or rounding is magnified
+        slopes = relative**-QUANTILE_SHARE
         self.register_buffer("starts", knots[:, :-1].clone())
         self.register_buffer("lower", torch.zeros_like(widths).where(self.starts > knots[:, :1], -torch.inf))
         self.register_buffer("upper", widths.where(knots[:, 1:] < knots[:, -1:], torch.inf))

@@ -1,4 +1,4 @@
-"""The spectral kernel of one season, and the growth of a kernel on time."""
+"""Kernels on time: the spectral kernel of one season, a linear trend, and the growth of another kernel."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._utils.parameters import location_and_spread, set_constrained
 from ..linalg.kernel_matrices import call_kernel
+from ..linalg.operators import FeatureOperator
 from ..linalg.seasons import Season
 from .baker_kernel import BaKerKernel
 from .spectral_kernel import FIRST_LINE_SCALE, LINE_WIDTH
@@ -20,7 +21,7 @@ class SeasonalKernel(BaKerKernel):
 
     .. math:: k(t, t') = \sum_h a_h \cos \omega_h (t - t')
 
-    The :math:`\omega_h` are random, so the phase grows uncertain with the forecast horizon. Time is in standard units.
+    The :math:`\omega_h` are random, so the phase grows uncertain with the forecast horizon.
 
     >>> import numpy as np
     >>> kernel = SeasonalKernel(Season(0.5, np.array([2.0, 4.0]), np.array([0.9, 0.1])), column=0)
@@ -42,12 +43,31 @@ class SeasonalKernel(BaKerKernel):
         set_constrained(self, "amplitudes", variances.clamp_min(1e-4 * variances.max() + 1e-30).log())
 
 
+class TrendKernel(Kernel):
+    r""":math:`k(x, x') = t \, t'`, for the time :math:`t` in ``column``, from ``center`` and in units of ``unit``.
+
+    >>> TrendKernel(0, center=2000.0, unit=10.0)(torch.tensor([[2020.0]])).to_dense()
+    tensor([[4.]])
+    """
+
+    def __init__(self, column: int, center: float = 0.0, unit: float = 1.0) -> None:
+        super().__init__(active_dims=[column])
+        self.center, self.unit = center, unit
+
+    def features(self, t: Tensor) -> Tensor:
+        return (t - self.center) / self.unit
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | FeatureOperator:
+        factors = [self.features(t) for t in ((x1,) if x1 is x2 else (x1, x2))]
+        return (factors[0] * factors[-1]).sum(-1) if diag else FeatureOperator(*factors)
+
+
 class GrowingKernel(Kernel):
     r"""Any kernel, with an amplitude that grows or fades with time. Far ahead it grows no faster than linearly.
 
     .. math:: k(x, x') = s(t) \, (k_\text{base}(x, x') + c) \, s(t'), \qquad s(t) \propto \log(1 + e^{1 + b t})
 
-    :param column: That of the time :math:`t`, in standard units.
+    :param column: That of the time :math:`t`, which is measured from ``center`` in units of ``unit``.
     :param level_variance: :math:`c`. It makes :math:`s` itself a trend.
 
     >>> from gpytorch.kernels import RBFKernel
@@ -56,14 +76,19 @@ class GrowingKernel(Kernel):
     """
 
     uses_call_kernel = True
+    center, unit = 0.0, 1.0
 
-    def __init__(self, base_kernel: Kernel, column: int, level_variance: float = 0.0) -> None:
+    def __init__(
+        self, base_kernel: Kernel, column: int, level_variance: float = 0.0, center: float = 0.0, unit: float = 1.0
+    ) -> None:
         super().__init__()
+        self.center, self.unit = center, unit
         self.base_kernel, self.column, self.level_variance = base_kernel, column, level_variance
         self.register_parameter("growth", nn.Parameter(torch.zeros(())))
 
     def amplitude(self, x: Tensor) -> Tensor:
-        softplus = torch.logaddexp(1 + self.growth * x[..., self.column], x.new_zeros(()))  # ONNX's own lacks float64
+        t = (x[..., self.column] - self.center) / self.unit
+        softplus = torch.logaddexp(1 + self.growth * t, x.new_zeros(()))  # ONNX's own lacks float64
         return softplus / math.log1p(math.e)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:

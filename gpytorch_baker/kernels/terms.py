@@ -1,6 +1,6 @@
 r"""A kernel split into the work for each row and the work for each pair of rows.
 
-.. math:: k(x, x') = \sum_j e^{g_j(x)} \, k_j\big(z_j(x), z_j(x')\big) \, e^{g_j(x')}
+.. math:: k(x, x') = \sum_j e^{g_j(x)} \, k_j\big(z_j(x), z_j(x')\big) \, \phi_j(x)^T \phi_j(x') \, e^{g_j(x')}
 
 Fields, maps and scales go into :math:`z_j` and :math:`g_j`. So they run once for a row, however many matrices it is in.
 """
@@ -11,66 +11,101 @@ from typing import NamedTuple
 
 import gpytorch
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, ScaleKernel
+from gpytorch.kernels import (
+    AdditiveKernel,
+    Kernel,
+    LinearKernel,
+    ProductKernel,
+    RFFKernel,
+    ScaleKernel,
+    SpectralDeltaKernel,
+)
 from linear_operator import to_dense
 from torch import Tensor
 
 from .._utils.protocols import inherits
-from ..linalg.kernel_matrices import Matrix, active_columns, dense_float64, evaluate_kernel
+from ..linalg.kernel_matrices import Matrix, active_columns, dense_float64, evaluate_kernel, features_of
 from ..linalg.matern import matern_matrix
 from .bridged_kernel import BridgedKernel
+from .feature_kernel import FeatureKernel
 from .matern import MaternKernel, scaled_inputs
 from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
-from .seasonal import GrowingKernel
+from .seasonal import GrowingKernel, TrendKernel
 from .warped_baker_kernel import WarpedBaKerKernel
+
+FEATURE_KERNELS = (FeatureKernel, TrendKernel, LinearKernel, RFFKernel, SpectralDeltaKernel)
 
 
 class Term(NamedTuple):
     """One term at ``n`` rows.
 
     :param base: :math:`k_j`: the smoothness of a Matern kernel, or any other kernel, or a function of the points that
-        gives their covariance.
+        gives their covariance. None stands for 1, and makes the term *global*: it has finitely many features.
     :param points: :math:`z_j`, ``... x n x e``
     :param log_amplitude: :math:`g_j`, ``... x n x 1``
+    :param features: :math:`\\phi_j`, ``... x n x F``. None stands for 1.
     """
 
-    base: float | Kernel | Callable[[Tensor], Matrix]
+    base: float | Kernel | Callable[[Tensor], Matrix] | None
     points: Tensor
     log_amplitude: Tensor
+    features: Tensor | None = None
 
     @classmethod
     def of(cls, base: float | Kernel | Callable[[Tensor], Matrix], points: Tensor) -> "Term":
         return cls(base, points, points.new_zeros(*points.shape[:-1], 1))
 
+    @classmethod
+    def of_features(cls, features: Tensor) -> "Term":
+        zeros = features.new_zeros(*features.shape[:-1], 1, dtype=torch.float64)
+        return cls(None, zeros, zeros, features.double())
+
     def times(self, log_amplitude: Tensor) -> "Term":
-        return Term(self.base, self.points, self.log_amplitude + log_amplitude)
+        return Term(self.base, self.points, self.log_amplitude + log_amplitude, self.features)
 
     def map(self, function: Callable[..., Tensor], *others: "Term") -> "Term":
-        """Apply ``function`` to the points, and to the log amplitudes, of this term and the ``others``."""
-        return Term(self.base, *map(function, self[1:], *(other[1:] for other in others)))
+        """Apply ``function`` to each tensor of this term, with those of the ``others`` as further arguments."""
+        columns = zip(self[1:], *(other[1:] for other in others), strict=True)
+        return Term(self.base, *(None if parts[0] is None else function(*parts) for parts in columns))  # type: ignore[arg-type]
+
+    def scaled_features(self) -> Tensor:
+        assert self.features is not None
+        return self.features * self.log_amplitude.exp()
 
     def matrix(self, other: "Term") -> Tensor:
+        if self.base is None:
+            own = self.scaled_features()
+            return own @ (own if other is self else other.scaled_features()).mT
         if isinstance(self.base, float):
-            return matern_matrix(self.base, self.points, other.points, self.log_amplitude, other.log_amplitude)
-        is_kernel = isinstance(self.base, Kernel)
-        base = evaluate_kernel(self.base, self.points, other.points) if is_kernel else self.base(self.points)
-        return dense_float64(base) * self.log_amplitude.exp() * other.log_amplitude.exp().mT
+            matrix = matern_matrix(self.base, self.points, other.points, self.log_amplitude, other.log_amplitude)
+        else:
+            is_kernel = isinstance(self.base, Kernel)
+            base = evaluate_kernel(self.base, self.points, other.points) if is_kernel else self.base(self.points)
+            matrix = dense_float64(base) * self.log_amplitude.exp() * other.log_amplitude.exp().mT
+        return (
+            matrix if self.features is None or other.features is None else matrix * (self.features @ other.features.mT)
+        )
 
     def variance(self) -> Tensor:
         scale = (2 * self.log_amplitude[..., 0]).exp()
-        if isinstance(self.base, float):
+        scale = scale if self.features is None else scale * self.features.square().sum(-1)
+        if self.base is None or isinstance(self.base, float):
             return scale
         return scale * to_dense(evaluate_kernel(self.base, self.points, self.points, diag=True))
 
 
-def terms_of(kernel: Kernel, x: Tensor) -> list[Term]:
+def terms_of(kernel: Kernel, x: Tensor, are_active: bool = False) -> list[Term]:
     """The terms of a kernel with one output at ``... x n x d``. Call it within ``sharing_field_values``.
+
+    :param are_active: Whether ``x`` is what the kernel's ``forward`` takes, as in a lazy kernel matrix.
 
     >>> kernel, x = ScaleKernel(WarpedBaKerKernel(MaternKernel(), 2)), torch.randn(5, 2)
     >>> torch.allclose(covariance_of_terms(terms_of(kernel, x)).float(), kernel(x).to_dense(), atol=1e-5)
     True
     """
+    if are_active:
+        return _of_forward(kernel, x)
     if not any(inherits(kernel, kind, "__call__") for kind in (Kernel, BridgedKernel)):
         return [Term.of(AdditiveKernel(kernel), x)]  # a sum calls its parts
     return _of_forward(kernel, active_columns(kernel, x))
@@ -91,14 +126,20 @@ def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:
         return terms_of(kernel.base_kernel, kernel.map(x))
     if inherits(kernel, GrowingKernel, "forward"):
         terms = terms_of(kernel.base_kernel, x)
-        if kernel.level_variance:  # a constant is a Matern kernel at one point
-            terms.append(
-                Term.of(0.5, torch.zeros_like(x[..., :1])).times(x.new_tensor(kernel.level_variance).log() / 2)
-            )
+        if kernel.level_variance:
+            terms.append(Term.of_features(torch.full_like(x[..., :1], kernel.level_variance**0.5)))
         log_amplitude = kernel.amplitude(x).log().unsqueeze(-1)
         return [term.times(log_amplitude) for term in terms]
     if any(inherits(kernel, kind, "forward") for kind in (MaternKernel, gpytorch.kernels.MaternKernel)):
         return [Term.of(float(kernel.nu), scaled_inputs(kernel, x.double()))]  # x may lie far from zero
+    if inherits(kernel, gpytorch.kernels.ConstantKernel, "forward"):
+        return [Term.of_features(kernel.constant.sqrt().unsqueeze(-1) * torch.ones_like(x[..., :1]))]
+    if isinstance(kernel, FEATURE_KERNELS) and (features := features_of(evaluate_kernel(kernel, x, x))) is not None:
+        return [Term.of_features(features)]
+    if inherits(kernel, ProductKernel, "forward") and len(kernel.kernels) == 2:
+        factors = sorted((term for part in kernel.kernels for term in terms_of(part, x)), key=lambda t: t.base is None)
+        if len(factors) == 2 and factors[0].features is None and factors[1].base is None:
+            return [factors[0]._replace(features=factors[1].features).times(factors[1].log_amplitude)]
     return [Term.of(kernel, x)]
 
 

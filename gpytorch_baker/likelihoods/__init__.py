@@ -2,12 +2,19 @@
 
 from . import classes, gaussian, lists
 from .heteroskedastic import HeteroskedasticLikelihood
+from .multinomial_probit import MultinomialProbitLikelihood
+from .named import NegativeBinomial, Poisson
 from .observations import ObservationModel, observation_model, register_observation_model
+from .sites import GaussianSites
 from .softmax import SoftmaxLikelihood
 
 __all__ = [
+    "GaussianSites",
     "HeteroskedasticLikelihood",
+    "MultinomialProbitLikelihood",
+    "NegativeBinomial",
     "ObservationModel",
+    "Poisson",
     "SoftmaxLikelihood",
     "classes",
     "gaussian",

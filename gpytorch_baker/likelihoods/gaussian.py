@@ -16,9 +16,9 @@ from torch import Tensor
 from .._utils.checks import check_noise
 from .._utils.host import LAZY_EVALUATION, GaussianLikelihoodBase
 from .._utils.protocols import inherits
-from ..linalg.moments import operator_blocks, sample_normal
+from ..linalg.moments import Moments, operator_blocks, sample_normal
 from ..linalg.weight_space import noise_of
-from .observations import ObservationModel, check_targets, register_observation_model
+from .observations import ObservationModel, check_targets, observation_model, register_observation_model
 from .quadrature import normal_mixture_quantile
 
 STOCK = (
@@ -164,6 +164,34 @@ def noise_covariance(likelihood: Any, like: Tensor, inputs: Sequence[Tensor]) ->
         except (TypeError, AttributeError):
             observed = likelihood(latent, *inputs)
     return noise_of(observed.lazy_covariance_matrix)
+
+
+def known_noise(likelihood: Any) -> Tensor | None:
+    """The variances that a Gaussian likelihood holds for its training rows, ``... x n``."""
+    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+        return likelihood.noise_covar.noise
+    return getattr(likelihood, "known_noise", None)
+
+
+def row_noise(likelihood: Any, inputs: Sequence[Tensor], shape: Sequence[int], known: Tensor | None) -> Tensor:
+    """The noise variance of one observation at each of some rows, with several outputs as a batch.
+
+    :param shape: Of the result, ``... x m``.
+    :param known: The :func:`known_noise` of these rows.
+    """
+    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
+        zeros = inputs[0].new_zeros(1, 1, likelihood.num_tasks)
+        shared: Any = observation_model(likelihood, Moments(zeros, zeros))
+        return shared.noise[0].diagonal().unsqueeze(-1).expand(shape)
+    zeros, options = inputs[0].new_zeros(1, *shape, 1), {} if known is None else {"noise": known}
+    observations: Any = observation_model(likelihood, Moments(zeros, zeros), inputs, **options)
+    return observations.noise[..., 0, 0].expand(shape)
+
+
+def fixed_noise(noise: Tensor) -> likelihoods.FixedNoiseGaussianLikelihood:
+    likelihood = likelihoods.FixedNoiseGaussianLikelihood(torch.ones_like(noise))
+    likelihood.noise_covar.noise = noise.detach()  # the constructor would round small values up
+    return likelihood
 
 
 def power_term(noise: Tensor, weight: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .._utils.gradients import differentiable_gradients
 
+LOG2_E = math.log2(math.e)
+
 
 def matern_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor) -> Tensor:
     r""":math:`e^{g_i} \, p_\nu(r_{ij}) \, e^{-r_{ij}} \, e^{h_j}` for :math:`r_{ij} = |a_i - b_j|`: ``... x n x m``.
@@ -29,29 +31,41 @@ def _plain_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor)
     return (1 + (nu > 1) * r + (nu > 2) * r.square() / 3) * (log_a + log_b.mT - r).exp()
 
 
+def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """In one product."""
+    first, second = (torch.linalg.vecdot(points, points).unsqueeze(-1) for points in (a, b))
+    return (
+        torch.cat([a, first, torch.ones_like(first)], -1) @ torch.cat([-2 * b, torch.ones_like(second), second], -1).mT
+    )
+
+
 class _Matern(torch.autograd.Function):
+    """It uses ``rsqrt`` and ``exp2``, which on some processors take a third of the time of ``sqrt`` and ``exp``."""
+
     @staticmethod
     def forward(ctx: Any, nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor) -> Tensor:
         inputs, is_square, centre = (a, b, log_a, log_b), a is b, a.mean(-2, keepdim=True)
         a = a - centre
         b = a if is_square else b - centre
-        r = torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist")
+        squares = _squared_distances(a, b)
         if is_square:
-            r.diagonal(dim1=-1, dim2=-2).zero_()
-        r.clamp_(max=-1.7 * math.log(torch.finfo(r.dtype).eps))  # denormal numbers are slow
-        decay = (log_a - r).add_(log_b.mT).exp_()
-        r = r if r.shape == decay.shape else r.expand_as(decay).clone()
+            squares.diagonal(dim1=-1, dim2=-2).zero_()
+        squares.clamp_(1e-36, (1.7 * math.log(torch.finfo(a.dtype).eps)) ** 2)  # denormal numbers are slow
+        inverse = squares.rsqrt()
+        r = squares.mul_(inverse)
+        decay = torch.add(LOG2_E * log_a, r, alpha=-LOG2_E).add_((LOG2_E * log_b).mT).exp2_()
         if not any(ctx.needs_input_grad):
             return decay if nu == 0.5 else decay.addcmul_(decay, r if nu == 1.5 else r.addcmul_(r, r, value=1 / 3))
-        if nu == 0.5:  # the slope is -k'(r) / r, times ctx.factor
-            value, slope = decay, torch.div(decay, torch.threshold_(r, 1e-6, math.inf), out=r)
+        if nu == 0.5:  # the slope times ctx.factor is -k'(r) / r, and 0 where the points coincide
+            value, slope = decay, decay * torch.threshold_(inverse.neg_(), -1e6, 0)
         elif nu == 1.5:
-            value, slope = r.add_(1).mul_(decay), decay
+            value, slope = torch.addcmul(decay, decay, r), decay
         else:
             slope = torch.addcmul(decay, decay, r)
-            value = torch.addcmul(slope, r.square_(), decay, value=1 / 3, out=r)
+            value = torch.addcmul(slope, r.square_(), decay, value=1 / 3, out=decay)
         ctx.save_for_backward(a, b, value, slope, *inputs)
-        ctx.nu, ctx.factor = nu, 1 / 3 if nu == 2.5 else 1.0
+        ctx.nu, ctx.factor = nu, {0.5: -1.0, 1.5: 1.0, 2.5: 1 / 3}[nu]
+        ctx.is_symmetric = is_square and log_a is log_b
         return value
 
     @staticmethod
@@ -59,10 +73,14 @@ class _Matern(torch.autograd.Function):
         a, b, value, slope, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
             return None, *differentiable_gradients(functools.partial(_plain_matrix, ctx.nu), inputs, gradient)
-        pull = gradient * slope
-        of_a = (pull @ b).addcmul_(pull.sum(-1, keepdim=True), a, value=-1).mul_(ctx.factor)
-        of_b = (pull.mT @ a).addcmul_(pull.sum(-2).unsqueeze(-1), b, value=-1).mul_(ctx.factor)
-        if not any(ctx.needs_input_grad[3:]):
-            return None, of_a, of_b, None, None
-        pull = gradient * value
-        return None, of_a, of_b, pull.sum(-1, keepdim=True), pull.sum(-2).unsqueeze(-1)
+        gradient = gradient + gradient.mT if ctx.is_symmetric else gradient  # then the rows take the columns' share
+        pull, of_scale = gradient * slope, gradient * value if any(ctx.needs_input_grad[3:]) else None
+
+        def of_rows(pull: Tensor, own: Tensor, other: Tensor) -> Tensor:
+            return (pull @ other).addcmul_(pull.sum(-1, keepdim=True), own, value=-1).mul_(ctx.factor)
+
+        of_log_a = None if of_scale is None else of_scale.sum(-1, keepdim=True)
+        if ctx.is_symmetric:
+            return None, of_rows(pull, a, b), None, of_log_a, None
+        of_log_b = None if of_scale is None else of_scale.sum(-2).unsqueeze(-1)
+        return None, of_rows(pull, a, b), of_rows(pull.mT, b, a), of_log_a, of_log_b

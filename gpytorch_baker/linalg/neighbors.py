@@ -1,37 +1,50 @@
 """The rows that a row is conditioned on: its nearest neighbours, and a few at each coarser scale."""
 
+import functools
 import math
 
 import numpy as np
+import torch
 from scipy.spatial import KDTree
 
 COARSENING = 8  # each coarser scale has this many times fewer rows
 GROWTH = 1.5  # of the trees from which earlier rows are taken
 MAX_DIMS = 32
 MAX_KEPT = 2**16
+MAX_SCANNED_ROWS, MAX_TREE_DIMS = 2**16, 4  # of fewer rows in more dimensions, a scan of all is quicker than a tree
+SCAN_ENTRIES = 2**19
 
 
 def row_order(num_rows: int) -> np.ndarray:
     """The fixed random order of the rows. NumPy keeps the stream of ``RandomState`` the same in every release."""
-    return np.random.RandomState(0).permutation(num_rows)
+    return np.random.RandomState(0).permutation(num_rows).astype(np.int64)
+
+
+def suits_scan(num_rows: int, num_dims: int) -> bool:
+    return num_rows <= MAX_SCANNED_ROWS and num_dims > MAX_TREE_DIMS
 
 
 class Projection:
     """Onto the leading principal axes of a sample, ``n x e``. A k-d tree splits best along those.
 
+    :param for_scan: Only centre the points.
     :ivar slack: How far the search may err: a neighbour is at most ``1 + slack`` times as far as the true one. It is
         zero up to three effective dimensions, and then grows, since an exact search would visit nearly every row.
     """
 
-    def __init__(self, sample: np.ndarray) -> None:
+    slack: float | None = None
+
+    def __init__(self, sample: np.ndarray, for_scan: bool = False) -> None:
         self.center = sample.mean(0)
+        if for_scan:
+            return
         _, values, axes = np.linalg.svd(sample - self.center, full_matrices=False)
         self.axes = axes[: max(min(np.count_nonzero(values > 1e-6 * values[0]), MAX_DIMS), 1)].T
         shares = (values / values[0]) ** 2 if values[0] else np.ones(1)
         self.slack = max(math.sqrt(shares.sum() ** 2 / (shares**2).sum() / 3) - 1, 0.0)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        return (points - self.center) @ self.axes
+        return points - self.center if self.slack is None else (points - self.center) @ self.axes
 
 
 class NeighborSearch:
@@ -40,13 +53,15 @@ class NeighborSearch:
     The first ``m`` rows are therefore a random sample. That gives both the earlier rows that Vecchia's approximation
     needs, and the coarser scales that reach across gaps. All trees together take :math:`O(n \\log n)` time to build.
 
+    :param slack: See :class:`Projection`. With None there are no trees: each query is compared with all rows.
+
     >>> search = NeighborSearch(np.array([[0.0], [5.0], [1.0], [4.5]]))
     >>> search.neighbors(search.points[[1, 3]], 2, before=np.array([1, 3]))
     array([[ 0, -1],
            [ 1,  2]])
     """
 
-    def __init__(self, points: np.ndarray, slack: float = 0.0) -> None:
+    def __init__(self, points: np.ndarray, slack: float | None = 0.0) -> None:
         self.points, self.slack = points, slack
         self._trees: dict[int, KDTree] = {}
         self._found: dict[tuple[int, int], np.ndarray] = {}
@@ -80,7 +95,36 @@ class NeighborSearch:
             self._found |= found
         return np.stack([found[key] if key in found else self._found[key] for key in keys])
 
+    def blocks(self, count: int, size: int, generator: np.random.Generator) -> np.ndarray:
+        """``count x size`` positions: the rows nearest to a random one, by rising distance, among the first ``m``.
+
+        Vecchia's approximation conditions a row at position ``m`` on neighbours among so many rows. So ``m`` is
+        uniformly distributed, and then rounded to ``n``, ``n / 2``, ``n / 4`` and so on.
+        """
+        halvings = np.round(-np.log2(1 - generator.random(count))).clip(max=math.log2(len(self.points) / size))
+        sizes, positions = len(self.points) >> halvings.astype(np.int64), np.empty((count, size), dtype=np.int64)
+        for m in np.unique(sizes).tolist():
+            anchors = generator.integers(m, size=np.count_nonzero(sizes == m))
+            positions[sizes == m] = self._nearest(self.points[anchors], size, m)
+        return positions
+
+    @functools.cached_property
+    def _squares(self) -> torch.Tensor:
+        """The rows' squared norms. They rise a little with the position, so that rounding does not decide a tie."""
+        squares = torch.from_numpy(self.points).square().sum(1)
+        return squares + torch.linspace(0, 1e-8, len(squares), dtype=squares.dtype, device="cpu") * squares.median()
+
+    def _scan(self, queries: np.ndarray, count: int, size: int) -> np.ndarray:
+        points, found = torch.from_numpy(self.points[:size]), []
+        for chunk in torch.from_numpy(queries).split(max(SCAN_ENTRIES // size, 1)):
+            distances = torch.addmm(self._squares[:size], chunk, points.mT, alpha=-2).numpy()
+            near = distances.argpartition(count - 1, 1)[:, :count]
+            found.append(np.take_along_axis(near, np.take_along_axis(distances, near, 1).argsort(1), 1))
+        return np.concatenate(found)
+
     def _nearest(self, queries: np.ndarray, count: int, size: int) -> np.ndarray:
+        if self.slack is None:
+            return self._scan(queries, count, size)
         if size not in self._trees:
             self._trees[size] = KDTree(self.points[:size], leafsize=16, balanced_tree=False)
         return self._trees[size].query(queries, count, eps=self.slack)[1].reshape(len(queries), count)

@@ -123,13 +123,14 @@ class _Scan:
 def starting_lengthscale(x: Tensor, y: Tensor | None, unit: Tensor) -> Tensor:
     r"""A lengthscale in proportion to ``unit``: :math:`\sqrt{d} / 2` of it, or less if the targets ask for that.
 
-    The candidates are halved in turn and scored by an RBF GP's marginal likelihood on at most 512 rows.
+    The candidates are halved in turn and scored by an RBF GP's marginal likelihood on at most 256 rows, or 512 of
+    one column.
     """
     default = unit * 0.5 * x.size(-1) ** 0.5
     pair = regression_pair(x, y)
     if pair is None:
         return default
-    rows = torch.randperm(len(pair[0]), device="cpu")[:512]
+    rows = torch.randperm(len(pair[0]), device="cpu")[: 512 if x.size(-1) == 1 else 256]
     z, y = pair[0][rows] / default.reshape(-1, default.size(-1))[0].double().cpu(), pair[1][rows]
     squared_distance = torch.cdist(z - z.mean(0), z - z.mean(0)).square()
     ratios = torch.logspace(-4, 1, 11, dtype=z.dtype).unsqueeze(-1)  # of the noise to the signal

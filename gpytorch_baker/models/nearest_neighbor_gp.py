@@ -5,7 +5,7 @@ import torch
 from gpytorch import settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
+from gpytorch.likelihoods import Likelihood, MultitaskGaussianLikelihood
 from gpytorch.means import ConstantMean, Mean
 from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
@@ -16,12 +16,14 @@ from .._utils.host import GaussianLikelihoodBase
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
 from .._utils.rows import as_inputs
-from ..kernels.terms import Term, terms_of
-from ..likelihoods import observation_model
-from ..likelihoods.gaussian import power_term
-from ..linalg.moments import Moments
+from ..kernels.terms import Term, covariance_of_terms, terms_of
+from ..likelihoods.gaussian import known_noise, power_term, row_noise
+from ..likelihoods.sites import regression_targets
+from ..linalg.dense import Conditional
+from ..linalg.vecchia import UNOBSERVED, conditionals, noisy_factor
 from ..nn.field import Field, check_field, sharing_field_values
-from ..posteriors import NeighborPosterior
+from ..posteriors import DensePosterior, NeighborPosterior, Posterior
+from ..posteriors.exact import require_dense_memory
 from ..posteriors.neighborhoods import CHUNK_ROWS, RowPrior, Transient, distinct, gather
 from .field_mean import FieldMean
 from .training_neighbors import TrainingNeighbors
@@ -37,17 +39,25 @@ class NearestNeighborGP(ExactGP):
     space where the kernel is stationary: after its warp, and in units of its lengthscales. With ``num_neighbors`` of
     :math:`n` it is the exact GP.
 
-    Train it with :class:`~gpytorch_baker.mlls.VecchiaMarginalLogLikelihood`. In eval mode ``model(x)`` has only the
-    variances of the points; ``freeze(model).covariance(x)`` is joint.
+    Equal inputs are pooled. Terms of the kernel with finitely many features, such as a ``BaKerKernel`` or a
+    ``LinearKernel``, are *global*: their weights are solved from all rows, and the neighbours explain the rest.
+
+    Train it with :func:`~gpytorch_baker.fit`, or on :class:`~gpytorch_baker.mlls.BlockMarginalLogLikelihood`. In eval
+    mode ``model(x)`` has only the variances of the points; ``freeze(model).covariance(x)`` is joint.
 
     :param train_x: ``n x d``
     :param train_y: ``n``. For several independent targets ``n x T`` with a ``MultitaskGaussianLikelihood``, or
         ``T x n`` with another likelihood. The kernel, the mean and that likelihood may have ``batch_shape=[T]``.
-    :param likelihood: Gaussian: homoskedastic, fixed-noise or heteroskedastic.
+    :param likelihood: Gaussian: homoskedastic, fixed-noise, heteroskedastic, or ``GaussianSites``.
     :param mean: Default: a constant. A ``BaKerField`` is added to a constant, and gives a long-range term.
     :param num_neighbors: How many near rows a training row is conditioned on.
     :param num_test_neighbors: The same for a test point. Default: four times as many.
     :param weights: The power of each row's likelihood, ``n``: 2 is the row observed twice.
+    :param num_inducing: The local terms' values at this many random rows are global too, which serves a kernel that
+        reaches much further than the neighbours do. By default, a kernel with a global term has 128 for its terms of
+        up to three dimensions.
+    :param max_exact_rows: With at most this many rows it predicts as the exact GP, which has sample paths and can be
+        exported. This is for targets ``n`` or ``T x n``.
 
     >>> from gpytorch.kernels import MaternKernel
     >>> from gpytorch.likelihoods import GaussianLikelihood
@@ -59,6 +69,8 @@ class NearestNeighborGP(ExactGP):
     """
 
     weights: Tensor | None
+    # A model that was pickled in format 2 goes on predicting from the same neighbours alone.
+    uses_all_rows, num_inducing, max_exact_rows = False, None, 0
 
     def __init__(
         self,
@@ -71,11 +83,13 @@ class NearestNeighborGP(ExactGP):
         num_neighbors: int = 32,
         num_test_neighbors: int | None = None,
         weights: Tensor | None = None,
+        num_inducing: int | None = None,
+        max_exact_rows: int = 0,
     ) -> None:
         if not isinstance(likelihood, GaussianLikelihoodBase) or getattr(likelihood, "rank", 0) > 0:
             raise TypeError(
                 "likelihood must be Gaussian, with no correlation between tasks (rank=0), but got a "
-                f"{type(likelihood).__name__}. For others use a variational GP."
+                f"{type(likelihood).__name__}. Wrap another in GaussianSites, or use a variational GP."
             )
         if not isinstance(kernel, Kernel):
             raise TypeError(f"kernel must be a GPyTorch kernel, but got {type(kernel).__name__}.")
@@ -87,6 +101,10 @@ class NearestNeighborGP(ExactGP):
         self.num_test_neighbors = check_count(
             "num_test_neighbors", 4 * num_neighbors if num_test_neighbors is None else num_test_neighbors
         )
+        self.num_inducing = None if num_inducing is None else check_count("num_inducing", num_inducing, 0)
+        self.uses_all_rows, self.max_exact_rows = True, check_count("max_exact_rows", max_exact_rows, 0)
+        if max_exact_rows and self.is_multitask:
+            raise ValueError("max_exact_rows needs several targets as a batch: T x n, with a GaussianLikelihood.")
         if weights is not None and not (check_tensor("weights", weights) > 0).all():
             raise ValueError("weights must be positive. Leave out the rows that should have none.")
         self.register_buffer("weights", weights, persistent=False)
@@ -104,15 +122,14 @@ class NearestNeighborGP(ExactGP):
         return isinstance(self.likelihood, MultitaskGaussianLikelihood)
 
     @property
-    def _targets(self) -> Tensor:
-        """With several outputs as a batch: ``batch_shape x n``."""
-        return self.train_targets.mT if self.is_multitask else self.train_targets
+    def is_exact(self) -> bool:
+        """Whether it predicts from all rows at once."""
+        return len(self.train_inputs[0]) <= self.max_exact_rows
 
     @property
-    def _known_noise(self) -> Tensor | None:
-        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
-            return self.likelihood.noise_covar.noise
-        return getattr(self.likelihood, "known_noise", None)
+    def _targets(self) -> Tensor:
+        """With several outputs as a batch: ``batch_shape x n``."""
+        return self.train_targets.mT if self.is_multitask else regression_targets(self)
 
     def _check_rows(self) -> None:
         x, y = self.train_inputs[0], self.train_targets
@@ -122,7 +139,7 @@ class NearestNeighborGP(ExactGP):
                 f"train_x must be n x d and train_y n, but they are {tuple(x.shape)} and {tuple(y.shape)}. Several "
                 "targets are n x T with a MultitaskGaussianLikelihood of T tasks, and else T x n."
             )
-        for name, values in (("weights", self.weights), ("The known noise", self._known_noise)):
+        for name, values in (("weights", self.weights), ("The known noise", known_noise(self.likelihood))):
             if values is not None and values.shape[-1:] != x.shape[:1]:
                 raise ValueError(f"{name} must have a value for each of the {len(x)} rows, not {tuple(values.shape)}.")
 
@@ -130,31 +147,25 @@ class NearestNeighborGP(ExactGP):
         """The prior, with several outputs as a batch."""
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
+    @property
+    def _has_own_forward(self) -> bool:
+        return getattr(self.forward, "__func__", None) is _OWN_FORWARD
+
     def row_prior(self, x: Tensor) -> RowPrior:
         """The part of :meth:`forward` that is done for each row by itself. Call it within ``sharing_field_values``."""
-        if getattr(self.forward, "__func__", None) is _OWN_FORWARD:
+        if self._has_own_forward:
             return RowPrior(self.mean_module(x).unsqueeze(-1), terms_of(self.covar_module, x))
         mean = self.forward(x).loc.unsqueeze(-1)
         return RowPrior(mean, [Term.of(lambda rows: self.forward(rows).lazy_covariance_matrix, x)])
 
     def _noise(self, x: Tensor, index: Tensor) -> Tensor:
         """The noise variance of one observation at the training rows ``index``, whose inputs are ``x``."""
-        if self.is_multitask:
-            zeros = x.new_zeros(1, 1, self.likelihood.num_tasks)
-            shared: Any = observation_model(self.likelihood, Moments(zeros, zeros))
-            return shared.noise[0].diagonal().unsqueeze(-1).expand(index.shape)
-        zeros = x.new_zeros(1, *index.shape, 1)
-        known = {} if self._known_noise is None else {"noise": gather(self._known_noise, index)}
-        observations: Any = observation_model(self.likelihood, Moments(zeros, zeros), [x], **known)
-        return observations.noise[..., 0, 0].expand(index.shape)
-
-    def log_densities(self, index: Tensor) -> Tensor:
-        """:math:`\\log p(y_i \\mid y_{N(i)})` of these ``m`` training rows: ``m x batch_shape``, in float64."""
-        return self.conditionals(index)[0]
+        known = known_noise(self.likelihood)
+        return row_noise(self.likelihood, [x], index.shape, None if known is None else gather(known, index))
 
     @full_precision()
-    def conditionals(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``log_densities``, and the variances of those Normal distributions."""
+    def log_densities(self, index: Tensor) -> Tensor:
+        """:math:`\\log p(y_i \\mid y_{N(i)})` of these ``m`` training rows: ``m x batch_shape``, in float64."""
         self._check_rows()
         inputs, targets = self.train_inputs[0], self._targets
         check_tensor("train_x", inputs[:0], dtype_of(self))  # only its dtype, since this runs in every step
@@ -164,20 +175,30 @@ class NearestNeighborGP(ExactGP):
         weights = inputs.new_ones(()).expand(rows.shape) if self.weights is None else self.weights[rows]
         with sharing_field_values():
             prior, noise = self.row_prior(x := inputs[used]), gather(self._noise(x, used.unsqueeze(0))[0], places)
-        scaled = noise / weights
-        mean, variance = prior.take(places).of_last(y[..., :-1], scaled[..., :-1], neighbors >= 0)
-        variance = variance + scaled[..., -1]
-        density = -0.5 * ((y[..., -1] - mean).square() / variance + (2 * math.pi * variance).log())
-        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1]), variance
+        prior, scaled = prior.take(places), (noise / weights).double().where(rows >= 0, UNOBSERVED)
+        shift, variance = conditionals(covariance_of_terms(prior.terms), scaled, residual := y - prior.mean[..., 0], 1)
+        error, variance = residual[..., -1] - shift[..., 0], variance[..., 0] + scaled[..., -1]
+        density = -0.5 * (error.square() / variance + (2 * math.pi * variance).log())
+        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1])
 
     @torch.no_grad()
-    def build_posterior(self) -> NeighborPosterior:
+    def build_posterior(self) -> Posterior:
         """The posterior under the current draw."""
         self._check_rows()
         x, y = self.train_inputs[0], self._targets
         chunks = torch.arange(len(x), device=x.device).split(CHUNK_ROWS)
         noise = torch.cat([self._noise(x[rows], rows.expand(1, *y.shape[:-1], -1))[0] for rows in chunks], -1)
-        return NeighborPosterior(self, x, y, noise if self.weights is None else noise / self.weights)
+        noise = noise if self.weights is None else noise / self.weights
+        if not self.is_exact:
+            return NeighborPosterior(self, x, y, noise)
+        require_dense_memory(y.shape, x.device)
+        with sharing_field_values():
+            mean, terms = self.row_prior(x)
+        factor = noisy_factor(covariance_of_terms(terms), noise)
+        white = torch.linalg.solve_triangular(factor, (y.unsqueeze(-1) - mean).double(), upper=False)
+        posterior = DensePosterior(self, Conditional(factor, white, torch.ones_like(white, dtype=torch.bool)))
+        posterior.num_bytes, posterior.takes_turns = factor.nbytes, not self._has_own_forward
+        return posterior
 
     def _clear_cache(self) -> None:
         super()._clear_cache()
@@ -202,7 +223,8 @@ class NearestNeighborGP(ExactGP):
             if self._cache.get("fingerprint") != (fingerprint := state_fingerprint(self)):
                 self._cache.update(posterior=self.build_posterior(), fingerprint=fingerprint)
             mean, variance = (m.mT if self.is_multitask else m[..., 0] for m in self._cache["posterior"](x)[:2])
-            output = MultivariateNormal(mean, DiagLinearOperator(variance))
+            joint = self._cache["posterior"].covariance(x) if self.is_exact else DiagLinearOperator(variance)
+            output = MultivariateNormal(mean, joint)
         return MultitaskMultivariateNormal.from_batch_mvn(output) if self.is_multitask else output
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from gpytorch.models import ExactGP, IndependentModelList
+from gpytorch.models.deep_gps import DeepGP
 from gpytorch.variational import VariationalStrategy
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .._utils.host import LAZY_EVALUATION, clear_caches, reset_variational_distribution, uninitialized_strategies
 from .._utils.protocols import HasPosterior, declares
 from .._utils.rows import is_stock_gp
+from .deep import DeepPosterior
 from .exact import exact_posterior
 from .lists import ListPosterior
 from .model import ModelPosterior
@@ -28,6 +30,8 @@ def posterior_of(model: nn.Module) -> Posterior:
         return posterior
     if isinstance(model, IndependentModelList):
         return ListPosterior(model, [posterior_of(member) for member in model.models])
+    if isinstance(model, DeepGP):
+        return DeepPosterior(model)
     if is_stock_gp(model):
         return exact_posterior(model) if isinstance(model, ExactGP) else variational_posterior(model)
     return ModelPosterior(model)

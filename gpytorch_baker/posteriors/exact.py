@@ -18,8 +18,10 @@ from .._utils.checks import check_tensor
 from .._utils.host import LAZY_EVALUATION, is_traced, replicate
 from .._utils.memory import MATRIX_BYTES, require_memory
 from ..likelihoods.gaussian import noise_covariance
+from ..likelihoods.sites import regression_targets
 from ..linalg.dense import Conditional, join
 from ..linalg.kernel_matrices import dense_float64, features_of
+from ..linalg.lazy_priors import lazy_prior
 from ..linalg.missing import allows_missing
 from ..linalg.moments import Moments
 from ..linalg.operators import FeatureOperator
@@ -80,11 +82,11 @@ def _training_terms(model: Any) -> tuple[MultivariateNormal, Tensor, LinearOpera
     """The prior at the training rows, their residuals from its mean, and the covariance of their noise."""
     for x in model.train_inputs:
         check_tensor("The model's train_inputs", x)
-    targets = model.train_targets
+    targets = regression_targets(model)
     may_miss = allows_missing(model.likelihood) or getattr(model, "has_checked_targets", False)
     present = targets.nan_to_num(0, math.inf, -math.inf) if may_miss else targets
     check_tensor("The model's train_targets", present)
-    prior = model.forward(*model.train_inputs)
+    prior = lazy_prior(model, *model.train_inputs)
     if targets.shape[-len(prior.event_shape) :] != prior.event_shape:
         raise ValueError(
             f"The model's train_targets have shape {tuple(targets.shape)}, but its prior at train_inputs has shape "
@@ -108,7 +110,7 @@ class WeightPosterior(PriorPosterior):
 
     def _prior(self, *inputs: Tensor) -> tuple[Tensor, Any]:
         with self.turn():
-            prior = self.model.forward(*inputs)
+            prior = lazy_prior(self.model, *inputs)
             return prior.mean, features_of(prior.lazy_covariance_matrix)
 
     def forward(self, *inputs: Tensor) -> Moments:
@@ -196,7 +198,7 @@ class DensePosterior(PriorPosterior):
 
     def sample_paths(self, count: int, generator: torch.Generator) -> Paths:
         with self.turn():
-            known = covariance_of(self.model.forward(*self.model.train_inputs))
+            known = covariance_of(lazy_prior(self.model, *self.model.train_inputs))
             size = known.num_outputs
             prior = known.diagonal()[..., None, None] if size == 1 else known.blocks()
         root = matrix_root(self.conditional.blocks(size) - prior)  # of the noise in each row

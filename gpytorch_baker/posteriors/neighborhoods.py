@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..kernels.metric import stationary_inputs
 from ..kernels.terms import Term, covariance_of_terms
-from ..linalg.neighbors import NeighborSearch, Projection, row_order
-from ..linalg.vecchia import condition_last
+from ..linalg.neighbors import NeighborSearch, Projection, row_order, suits_scan
+from ..linalg.vecchia import UNOBSERVED, kriging_weights
 from ..nn.field import sharing_field_values
 
 CHUNK_ROWS = 2048
@@ -22,14 +22,16 @@ class Neighborhoods:
     """A search among the rows ``x`` for each member of a batch, in the space of that member's kernel as it is now.
 
     Results are row indices, ``m x batch_shape x k``, with -1 where there is no row.
+
+    :param may_scan: Search without trees where that is quicker.
     """
 
-    def __init__(self, kernel: Kernel, x: Tensor, batch_shape: torch.Size) -> None:
+    def __init__(self, kernel: Kernel, x: Tensor, batch_shape: torch.Size, may_scan: bool = False) -> None:
         self.batch_shape, self.device, self.order = batch_shape, x.device, row_order(len(x))
         self.positions = self.order.argsort()
         chunks = (embed(kernel, x[index], batch_shape) for index in torch.from_numpy(self.order).split(CHUNK_ROWS))
         first = next(chunks)
-        self.projections = [Projection(member) for member in first]
+        self.projections = [Projection(member, may_scan and suits_scan(len(x), member.shape[1])) for member in first]
         columns = zip(self._project(first), *map(self._project, chunks), strict=True)
         pairs = zip(columns, self.projections, strict=True)
         self.searches = [NeighborSearch(np.concatenate(parts), projection.slack) for parts, projection in pairs]
@@ -104,9 +106,9 @@ class RowPrior(NamedTuple):
 
     def of_last(self, y: Tensor, noise: Tensor, is_observed: Tensor) -> tuple[Tensor, Tensor]:
         """The latent mean and variance at the last row, in float64, given noisy values ``y`` of the others."""
-        mean = self.mean[..., 0]
-        shift, variance = condition_last(covariance_of_terms(self.terms), noise, y - mean[..., :-1], is_observed)
-        return mean[..., -1] + shift, variance.clamp_min(0)
+        mean, noise = self.mean[..., 0], noise.double().where(is_observed, UNOBSERVED)
+        weights, variance = kriging_weights(covariance_of_terms(self.terms), noise)
+        return mean[..., -1] + (weights * (y - mean[..., :-1])).sum(-1), variance
 
 
 class Transient(dict):

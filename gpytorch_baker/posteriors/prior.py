@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._utils.host import LAZY_EVALUATION, is_traced, untraced
 from ..linalg.dense import join
 from ..linalg.kernel_matrices import Matrix, evaluate_kernel, interleave, is_lazy_kernel
+from ..linalg.lazy_priors import lazy_prior
 from ..linalg.moments import diagonal_blocks, operator_blocks
 from .posterior import Posterior
 
@@ -104,7 +105,7 @@ def joint_prior(model: nn.Module, known: Sequence[Tensor], inputs: Sequence[Tens
     """``model.forward`` runs once on all rows, as it does in GPyTorch."""
     if is_traced(inputs[0]):
         return _separate_priors(model, known, inputs)
-    prior = model.forward(*map(join, zip(known, inputs, strict=True)))
+    prior = lazy_prior(model, *map(join, zip(known, inputs, strict=True)))
     covariance, size = covariance_of(prior), known[0].size(-2)
     cross = to_dense(covariance.matrix(slice(size), slice(size, None)))
     return JointPrior(prior.loc[..., size * covariance.num_outputs :], cross, covariance.part(slice(size, None)))
@@ -113,14 +114,16 @@ def joint_prior(model: nn.Module, known: Sequence[Tensor], inputs: Sequence[Tens
 def _separate_priors(model: nn.Module, known: Sequence[Tensor], inputs: Sequence[Tensor]) -> JointPrior:
     """In an export the known rows go through the model by themselves, so that their part becomes a constant."""
     with untraced():
-        old = covariance_of(model.forward(*known))
+        old = covariance_of(lazy_prior(model, *known))
     if not isinstance(old, KernelCovariance):
         raise TypeError(
             "A GP whose forward computes with kernel matrices cannot be exported. Let it return kernel(x) of one "
             "kernel, which may be a sum or a product with active_dims."
         )
     pairs = zip(known, inputs, strict=True)
-    prior = model.forward(*(x.expand(*torch.broadcast_shapes(z.shape[:-2], x.shape[:-2]), -1, -1) for z, x in pairs))
+    prior = lazy_prior(
+        model, *(x.expand(*torch.broadcast_shapes(z.shape[:-2], x.shape[:-2]), -1, -1) for z, x in pairs)
+    )
     new: Any = covariance_of(prior)
     return JointPrior(prior.loc, to_dense(new.between(old.points, new.points)), new)
 

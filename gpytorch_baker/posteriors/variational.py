@@ -18,6 +18,7 @@ from .._utils.precision import full_precision
 from ..kernels.random_features import NoFeaturesError
 from ..linalg.dense import Conditional
 from ..linalg.kernel_matrices import dense_float64, interleave
+from ..linalg.lazy_priors import lazy_prior
 from ..linalg.moments import Moments
 from ..linalg.weight_space import Weights
 from ..variational.mixin import MULTITASK
@@ -154,7 +155,7 @@ class InducingPosterior(VariationalPosterior):
 
     def factorize(self) -> dict[str, Tensor]:
         strategy, points = latent_strategy(self.model), self.inducing_points()
-        prior, q = self.model.forward(points), variational_module(strategy)()
+        prior, q = lazy_prior(self.model, points), variational_module(strategy)()
         covariance = covariance_of(prior)
         matrix = dense_float64(covariance.matrix())
         identity = _identity(matrix.size(-1), matrix)
@@ -182,7 +183,7 @@ class InducingPosterior(VariationalPosterior):
 
     def latent_paths(self, count: int, generator: torch.Generator) -> Paths:
         with self.turn():
-            known = covariance_of(self.model.forward(self.points))
+            known = covariance_of(lazy_prior(self.model, self.points))
         shape = (*torch.broadcast_shapes(self.white.shape[:-1], self.factor.shape[:-1]), count)
         spread, jitter = (standard_normal(shape, self.white, generator) for _ in range(2))
         white = self.white + matrix_root(self.excess + _identity(self.excess.size(-1), self.excess)) @ spread
@@ -221,7 +222,7 @@ class VariationalWeightPosterior(VariationalPosterior):
         return prior_mean + mean, spread
 
     def _prior(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        prior = self.model.forward(x)
+        prior = lazy_prior(self.model, x)
         return prior.mean, latent_strategy(self.model).features(prior)
 
     def latent_paths(self, count: int, generator: torch.Generator) -> Paths:

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from .. import settings
 from .._utils.host import BatchNorm, GaussianLikelihoodBase
 from .._utils.precision import full_precision
-from .._utils.protocols import HasExtractor, RunsAllDraws, declares
+from .._utils.protocols import ChoosesDraws, HasExtractor, RunsAllDraws, declares
 from .._utils.rows import Inputs
+from ..bridge import bridges
 from ..draws import DrawSet, count_draws, held_copy, random_modules
 from ..posteriors import posterior_of
 from ..posteriors.choice import complete_strategies
+from ..posteriors.deep import with_hidden_noise
 from ..posteriors.recomputed import posteriors_within
 from .frozen import Frozen, FrozenAtOnce, FrozenDeepKernel
 from .prediction import Prediction
@@ -34,10 +36,11 @@ def freeze(
 ) -> Frozen:
     """Copy ``model`` under ``num_draws`` fixed draws, and factorize each once. The model itself is not touched.
 
-    :param model: An ``ExactGP``, an ``ApproximateGP``, an ``IndependentModelList`` of them, or any module that returns
-        a tensor or a ``MultivariateNormal``.
+    :param model: An ``ExactGP``, an ``ApproximateGP``, an ``IndependentModelList`` of them, a ``DeepGP``, or any module
+        that returns a tensor or a ``MultivariateNormal``.
     :param likelihood: Default: the model's own ``likelihood``, if it has one.
-    :param num_draws: Default: all stored sets of batch-norm statistics; else 32; and 1 if nothing is random.
+    :param num_draws: Default: all stored sets of batch-norm statistics; else 32; and 1 if nothing is random. A
+        ``FieldGP`` has its own default.
     :param seed: The same seed gives the same frequencies. Batch-norm statistics are taken in their stored order.
     :param stratified: Draw the frequencies as a Latin hypercube, and not independently. That lowers the Monte-Carlo
         error of the mixture, but fewer draws are then no subset of more.
@@ -61,13 +64,17 @@ def _freeze(
         raise TypeError(f"likelihood must be a GPyTorch likelihood, but got {type(likelihood).__name__}.")
     if likelihood is None and isinstance(own := getattr(model, "likelihood", None), Likelihood):
         likelihood = own
+    model = with_hidden_noise(model) if isinstance(model, DeepGP) else model
     both: Any = nn.ModuleList([model, likelihood])  # type: ignore[list-item]
-    num_draws = count_draws(both, num_draws)
+    planned = model.default_draws() if num_draws is None and declares(model, ChoosesDraws) else None
+    num_draws = count_draws(both, num_draws if planned is None else max(planned, 1))
     _check_supported(model, likelihood)
     with torch.inference_mode(False), torch.no_grad(), full_precision():
         model, likelihood = both = held_copy(both)
+        for bridge in bridges(both) if planned == 0 else ():
+            bridge.collapse()
         complete_strategies(model)
-        copies = DrawSet(both, num_draws, seed, stratified).copies()
+        copies = DrawSet(both, num_draws, seed, stratified or planned is not None).copies()
         if likelihood is not None and random_modules(likelihood):
             copies = iter(pairs := list(copies))
             likelihood = nn.ModuleList(pair[1] for pair in pairs)
@@ -110,9 +117,9 @@ def _check_supported(model: nn.Module, likelihood: nn.Module | None) -> None:
                 "The model has BoTorch transforms, which this function would skip. Build it with no input_transform "
                 "and outcome_transform=None, or use its own posterior method; BaKerGP's is the mixture over draws."
             )
-        if isinstance(module, DeepGP):
+        if isinstance(module, DeepGP) and module is not model:
             raise TypeError(
-                "A DeepGP samples its own hidden layers, which are no draws. Call it as GPyTorch's guide does."
+                "A DeepGP samples its own hidden layers, so it cannot be part of another model. Pass it itself."
             )
         if getattr(module, "grid_is_dynamic", False):
             raise ValueError(

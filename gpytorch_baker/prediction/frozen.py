@@ -21,7 +21,7 @@ from .._utils.precision import full_precision
 from .._utils.rows import Inputs, as_inputs, loader_inputs, row_dim
 from ..export.moments import exported_moments, exported_observations
 from ..export.tracing import folding_constants, is_export
-from ..likelihoods import ObservationModel, observation_model
+from ..likelihoods import GaussianSites, ObservationModel, observation_model
 from ..likelihoods.gaussian import DrawnNoise, Gaussian
 from ..likelihoods.observations import observation_model_type
 from ..linalg.moments import Moments, combine
@@ -296,6 +296,9 @@ def _observations(
 ) -> ObservationModel:
     if isinstance(likelihood, nn.ModuleList):
         return DrawnNoise([_observations(each, latent, inputs, noise) for each in likelihood])
+    if isinstance(likelihood, GaussianSites):  # whose classes are the model's batch
+        is_batch, likelihood = likelihood.targets.dim() > 1, likelihood.likelihood
+        latent = Moments(*(part[..., 0].mT for part in latent[:2])) if is_batch else latent
     if noise is None:
         return observation_model(likelihood, latent, inputs)
     if not (likelihood is None or isinstance(likelihood, (GaussianLikelihoodBase, LikelihoodList))):

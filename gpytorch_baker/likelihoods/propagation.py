@@ -13,12 +13,15 @@ import torch
 from gpytorch.likelihoods import BernoulliLikelihood, Likelihood
 from torch import Tensor
 
-from ..likelihoods import observation_model
-from ..likelihoods.multinomial_probit import MultinomialProbitLikelihood, log_largest
-from ..likelihoods.quadrature import hermite_rule
+from ..linalg.log_density import log_density
 from ..linalg.moments import Moments
-from .dense import log_density
+from .multinomial_probit import MultinomialProbitLikelihood, log_largest
+from .observations import observation_model
+from .quadrature import hermite_rule
 
+DAMPING = 0.6
+FIRST_VARIANCE, FIRST_UPDATES = 9.0, 8  # the first sites are those of rows that are independent, with this variance
+CHUNK_ROWS = 8192
 MIN_PRECISION = 1e-6
 NUM_NODES = 16
 MAX_NARROWING = 16  # of a marginal's variance in one update. The quadrature's nodes could not follow more
@@ -76,6 +79,21 @@ def evidence_of(likelihood: Likelihood, y: Tensor) -> Evidence:
     if isinstance(likelihood, MultinomialProbitLikelihood):
         return of_classes
     return of_probit if type(likelihood) is BernoulliLikelihood else by_quadrature
+
+
+@torch.no_grad()
+def first_sites(likelihood: Likelihood, y: Tensor, weight: Tensor, num_outputs: int) -> tuple[Sites, Tensor]:
+    """Sites to start from for the ``n`` observations ``y``, and the latent values that they imply."""
+    distinct, places = y.unique(return_inverse=True)
+    parts = []
+    for chunk in distinct.split(CHUNK_ROWS):
+        zeros = chunk.new_zeros(num_outputs, len(chunk))
+        prior, sites = Normal(zeros, zeros + FIRST_VARIANCE), Sites(zeros + 1 / FIRST_VARIANCE, zeros)
+        for _ in range(FIRST_UPDATES):
+            sites = assimilate(prior, evidence_of(likelihood, chunk), zeros[0] + 1, sites)[1]
+        parts.append([*sites, prior.times(*sites).mean])
+    precision, shift, values = (torch.cat(part, -1)[:, places] for part in zip(*parts, strict=True))
+    return Sites(precision * weight, shift * weight), values
 
 
 def propagate(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..kernels.matern import MaternKernel as MaternKernel  # pickles name it here
+from .vecchia import noisy_factor
 
 
 def log_density(covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -28,14 +28,12 @@ def log_density(covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Te
 class _LogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        total = covariance.expand(*noise.shape, -1).clone()
-        total.diagonal(dim1=-1, dim2=-2).add_(noise)
-        factor = torch.linalg.cholesky(total.mT)  # it is symmetric, and LAPACK reads columns
+        factor = noisy_factor(covariance, noise)
         white = torch.linalg.solve_triangular(factor, residual.unsqueeze(-1), upper=False)
         alpha = torch.linalg.solve_triangular(factor.mT, white, upper=True)[..., 0]
         inverse = torch.cholesky_inverse(factor).mT
         of_noise = noise * inverse.diagonal(dim1=-1, dim2=-2)  # near 1, the difference from 1 would lose its digits
-        diagonal = torch.where(of_noise < 0.5, 1 - of_noise, torch.mul(covariance, inverse, out=total).sum(-1))
+        diagonal = torch.where(of_noise < 0.5, 1 - of_noise, torch.linalg.vecdot(covariance, inverse))
         ctx.save_for_backward(alpha, inverse)
         ctx.mark_non_differentiable(alpha, diagonal)
         log_scale = factor.diagonal(dim1=-1, dim2=-2).log()

@@ -1,0 +1,169 @@
+"""The default regression model: one field moves the inputs, and sets the amplitudes, the noise and the mean."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import AdditiveKernel, Kernel
+from gpytorch.likelihoods import Likelihood
+from gpytorch.means import Mean
+from torch import Tensor, nn
+
+from .._utils.checks import check_tensor
+from .._utils.parameters import location_and_spread
+from ..initialization.targets import starting_targets
+from ..kernels import ModulatedBaKerKernel, WarpedBaKerKernel
+from ..kernels.priors import column_units, equalize_lengthscales, lengthscale_prior, matern, relative_logs, scaled
+from ..likelihoods import HeteroskedasticLikelihood
+from ..nn.field import BaKerField, FieldPart, check_field
+from .nearest_neighbor_gp import NearestNeighborGP
+from .series import TimeKernel
+
+SMOOTHNESS = (2.5, 0.5)
+NUM_OTHER_OUTPUTS = len(SMOOTHNESS) + 2  # after the warp: an amplitude for each term, the noise and the mean
+MAX_PAIRS = 128
+MIN_NOISE = 1e-6  # as a share of the targets' variance
+MAX_EXACT_ROWS = 3000
+MAX_EXACT_ENTRIES = 25_000_000  # over all outputs: each draw keeps a Cholesky factor of this size
+NUM_NEIGHBORS = 24
+NUM_TEST_NEIGHBORS, MAX_TEST_NEIGHBORS = 64, 128  # the first is for one column, and grows with the root of their number
+MAX_DRAWS, DRAWN_ROWS = 8, 4000  # the draws times the rows are at most the second
+
+
+def default_field(num_rows: int, num_dims: int, batch_shape: torch.Size, **options: Any) -> BaKerField:
+    count = min(max(round(0.75 * num_rows**0.5), 4), MAX_PAIRS)
+    field = BaKerField(num_dims, num_dims + NUM_OTHER_OUTPUTS, num_pairs=count, batch_shape=batch_shape, **options)
+    field.training_dtype = torch.float32
+    return field
+
+
+def default_sizes(num_dims: int, num_outputs: int) -> dict[str, int]:
+    """The keywords of ``NearestNeighborGP`` for the default models."""
+    return {
+        "num_neighbors": NUM_NEIGHBORS,
+        "num_test_neighbors": min(round(NUM_TEST_NEIGHBORS * num_dims**0.5), MAX_TEST_NEIGHBORS),
+        "max_exact_rows": min(MAX_EXACT_ROWS, int((MAX_EXACT_ENTRIES / num_outputs) ** 0.5)),
+    }
+
+
+def default_draws(num_rows: int) -> int:
+    """For an exact prediction. With more rows a draw costs more, and draws differ less; 0 stands for the medians."""
+    count = min(DRAWN_ROWS // num_rows, MAX_DRAWS)
+    return count if count > 1 else 0
+
+
+class StandardizedMean(Mean):
+    """A constant plus any field, both in the standard units of the targets ``y``, ``batch_shape x n``."""
+
+    center: Tensor
+    unit: Tensor
+
+    def __init__(self, y: Tensor, field: FieldPart | None) -> None:
+        super().__init__()
+        for name, value in zip(("center", "unit"), location_and_spread(y.unsqueeze(-1)), strict=True):
+            self.register_buffer(name, value[..., 0])
+        self.offset, self.field = nn.Parameter(torch.zeros_like(self.center)), field
+
+    def finish_start(self) -> None:
+        self.offset.data.zero_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = torch.zeros_like(x[..., 0]) if self.field is None else self.field(x).squeeze(-1)
+        return torch.addcmul(self.center, self.unit, values + self.offset)
+
+
+class FieldGP(NearestNeighborGP):
+    r"""A GP for regression that is stationary unless the data ask for more. ``BaKerGPRegressor`` fits this model.
+
+    .. math:: k(x, x') = \sum_j e^{a_j(x)} \, k_j\big(x + u(x), x' + u(x')\big) \, e^{a_j(x')}
+
+    The :math:`k_j` are a Matern 5/2 and a Matern 1/2 kernel. One :class:`~gpytorch_baker.nn.BaKerField` gives the warp
+    :math:`u`, the log amplitudes :math:`a_j`, the log of the noise, and a term of the mean. Where an input is time, a
+    trend and the seasons are added. The priors follow the scales of the columns and of the targets.
+
+    Up to 3,000 rows it predicts exactly, by default under up to 8 draws. Beyond, it predicts from
+    :math:`64 \sqrt{d}` neighbours, at most 128, with the medians of the field's weights.
+
+    :param train_x: ``n x d``. The model gets its dtype and its device.
+    :param train_y: ``n``, or ``T x n`` for several independent targets.
+    :param likelihood: Default: a noise that the field sets. Pass a ``FixedNoiseGaussianLikelihood`` for a known noise,
+        or ``GaussianSites`` for counts and other observations.
+    :param time: The column that is time, or None. By default a single column is.
+    :param periods: Seasons that are always tried, in the units of that column. Others come from the periodogram.
+    :param field: One with :math:`d + 4` outputs. Default: one of :math:`0.75 \sqrt{n}` pairs, from 4 to 128.
+    :param options: Those of :class:`NearestNeighborGP`, such as ``weights``, ``mean`` and ``max_exact_rows``.
+
+    >>> from gpytorch_baker import fit, predict
+    >>> x = 1000 * torch.rand(50, 2)
+    >>> model = fit(FieldGP(x, 5 + x[:, 0] / 100))
+    >>> predict(model, torch.tensor([[500.0, 500.0]])).mean.round()
+    tensor([10.])
+    """
+
+    def __init__(
+        self,
+        train_x: Tensor,
+        train_y: Tensor,
+        likelihood: Likelihood | None = None,
+        *,
+        time: int | str | None = "auto",
+        periods: Sequence[float] = (),
+        field: BaKerField | None = None,
+        **options: Any,
+    ) -> None:
+        x, y = _checked_rows(train_x, train_y)
+        (num_rows, num_dims), batch_shape, units = x.shape, y.shape[:-1], column_units(x.detach())
+        if time == "auto":
+            time = 0 if num_dims == 1 else None
+        if time is not None and time not in range(num_dims):
+            raise ValueError(f"time must be None or the number of a column, 0 to {num_dims - 1}, but got {time!r}.")
+        field = default_field(num_rows, num_dims, batch_shape) if field is None else field
+        check_field(field, num_dims, num_dims + NUM_OTHER_OUTPUTS, {})
+        values = starting_targets(y.detach(), likelihood)
+        variance = location_and_spread(values.unsqueeze(-1))[1][..., 0, 0].square()
+        kernel = _field_kernel(field, units, variance)
+        if time is not None:
+            kernel = TimeKernel(kernel, x.detach(), values, int(time), periods)
+        if likelihood is None:
+            floor = GreaterThan(MIN_NOISE * variance.unsqueeze(-1), torch.exp, torch.log)
+            likelihood = HeteroskedasticLikelihood(num_dims, field=field.part(num_dims + 2), noise_constraint=floor)
+        is_series = getattr(kernel, "is_seasonal_series", False)  # there a field's mean would add cycles to a forecast
+        mean = options.pop("mean", None) or StandardizedMean(values, None if is_series else field.part(num_dims + 3))
+        super().__init__(x, y, likelihood, kernel, mean=mean, **default_sizes(num_dims, batch_shape.numel()) | options)
+        # Here the prior counts once. GPyTorch would read one of the field's own for each part that uses the field.
+        self.register_prior("field_lengthscale_prior", lengthscale_prior(units), _relative_field_lengthscale)
+        vars(self)["field"] = field
+        self.to(x.device, x.dtype)
+
+    def finish_start(self) -> None:
+        equalize_lengthscales(self.covar_module)
+
+    def default_draws(self) -> int:
+        return default_draws(len(self.train_inputs[0])) if self.is_exact else 0
+
+
+def _checked_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    x, y = check_tensor("train_x", x), check_tensor("train_y", y)
+    x = x.unsqueeze(-1) if x.dim() == 1 else x
+    if not x.is_floating_point():
+        raise TypeError(f"train_x must hold real numbers, but has dtype {x.dtype}. Convert it with .double().")
+    if x.dim() != 2 or not x.numel() or y.dim() not in (1, 2) or y.size(-1) != len(x):
+        raise ValueError(
+            f"train_x must be n x d and train_y n, but they are {tuple(x.shape)} and {tuple(y.shape)}. Give one target "
+            "as a vector, and several as T x n."
+        )
+    return x, y.to(x)
+
+
+def _field_kernel(field: BaKerField, units: Tensor, variance: Tensor) -> Kernel:
+    num_dims, batch_shape, terms = field.num_dims, field.batch_shape, []
+    for place, nu in enumerate(SMOOTHNESS):
+        warped = WarpedBaKerKernel(matern(nu, units, batch_shape), num_dims, field=field.part(0, num_dims))
+        modulated = ModulatedBaKerKernel(warped, num_dims, field=field.part(num_dims + place))
+        terms.append(scaled(modulated, batch_shape, variance))
+    return AdditiveKernel(*terms)
+
+
+def _relative_field_lengthscale(model: FieldGP) -> Tensor:
+    return relative_logs(model.field.raw_lengthscale)
