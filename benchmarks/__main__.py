@@ -5,6 +5,7 @@ import runpy
 import sys
 
 BENCHMARKS = {
+    "engine": "the default GP estimators beside the last release and CatBoost, with their times",
     "estimators": "the estimators on small tables, against tuned baselines",
     "large": "the default regressor on large, uneven data",
     "frames": "data frames and counts, against boosting",

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from gpytorch_baker import initialize_from_data, predict
 from gpytorch_baker.estimators import BaKerGPRegressor
-from gpytorch_baker.estimators.fields import default_field
+from gpytorch_baker.models.field_gp import default_field
 from gpytorch_baker.nn import BaKerField
 
 from . import command, data, gps

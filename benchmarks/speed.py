@@ -6,15 +6,9 @@ turns. Added memory is the rise of the peak (resident on a CPU, which needs Linu
 
 import copy
 import functools
-import itertools
-import json
 import multiprocessing
-import os
 import re
-import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -31,26 +25,23 @@ from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from torch import Tensor, nn
 
 from gpytorch_baker import Prediction, freeze, initialize_from_data
-from gpytorch_baker.estimators.fields import default_field, field_model
 from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
-from gpytorch_baker.likelihoods import HeteroskedasticLikelihood
-from gpytorch_baker.linalg.neighbors import NeighborSearch
 from gpytorch_baker.mlls import (
+    BlockMarginalLogLikelihood,
     MonteCarloObjective,
     NetworkELBO,
     StreamingMarginalLogLikelihood,
-    VecchiaMarginalLogLikelihood,
 )
-from gpytorch_baker.models import DKLBN, LowRankGP, NearestNeighborGP
+from gpytorch_baker.mlls.block_likelihood import BLOCK_SIZE
+from gpytorch_baker.models import DKLBN, FieldGP, LowRankGP, NearestNeighborGP
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
 
-from . import command, data, large
+from . import command, data
 from .gps import SVGP, ExactGP
 from .store import Cell
 from .training import ascend
 
 DIMS, PAIRS = 8, 256
-RELEASE = "07fd055"  # 0.2.1
 Work = Callable[[], Any]
 
 
@@ -82,7 +73,9 @@ def _added_megabytes(device: str, build: Callable[..., Work], arguments: tuple[A
         return (torch.cuda.max_memory_allocated() - before) / 1e6
 
     def anonymous() -> float:  # the pages of a memory-mapped file are the system's cache, and do not count
-        return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+        return (
+            int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text(encoding="utf-8"))[0]) * 1024 / 1e6
+        )
 
     readings, thread = [anonymous()], threading.Thread(target=work)
     thread.start()
@@ -292,60 +285,29 @@ def stratified(device: str) -> dict[str, Any]:
     return {"seconds": seconds, "error": {name: error(*way) for name, way in ways.items()}}
 
 
-def neighbors(device: str) -> dict[str, Any]:
-    """A step on 128 of 25,000 rows with 24 neighbours, beside as many Cholesky factorizations with their gradient."""
+def blocks(device: str) -> dict[str, Any]:
+    """A step on 12 blocks of 25,000 rows, beside as many Cholesky factorizations with their gradient."""
     x, y = (part.double() for part in rows(25_000, device))
 
-    def contestant(kernel: Any, mean: Any, likelihood: Any) -> Work:
-        model = NearestNeighborGP(x, y, likelihood, kernel, mean=mean, num_neighbors=24).to(x)
-        initialize_from_data(model, x, y)
-        mll = VecchiaMarginalLogLikelihood(likelihood, model)
-        return step(lambda: mll(torch.randint(len(x), (128,))), model)
+    def contestant(model: Any) -> Work:
+        initialize_from_data(model.to(x), x, y)
+        return step(BlockMarginalLogLikelihood(model.likelihood, model, num_blocks=12), model)
 
-    size = NeighborSearch(x.cpu().numpy()).neighbors(np.zeros((1, DIMS)), 24).shape[1] + 1
-    root = torch.randn(128, size, 2 * size).to(x)
-    matrices, parts = (root @ root.mT).requires_grad_(), field_model(default_field(len(x), DIMS, torch.Size()))
+    root = torch.randn(12, BLOCK_SIZE, 2 * BLOCK_SIZE).to(x)
+    matrices, matern = (root @ root.mT).requires_grad_(), ScaleKernel(MaternKernel(ard_num_dims=DIMS))
     return race(
         device,
         50,
         cholesky=lambda: torch.linalg.cholesky(matrices)[:, -1].sum().backward(),
-        matern=contestant(ScaleKernel(MaternKernel(ard_num_dims=DIMS)), None, GaussianLikelihood()),
-        default=contestant(parts.kernel, parts.mean, HeteroskedasticLikelihood(DIMS, field=parts.noise)),
+        matern=contestant(NearestNeighborGP(x, y, GaussianLikelihood(), matern)),
+        default=contestant(FieldGP(x, y)),
     )
-
-
-def estimators(device: str) -> dict[str, Any]:
-    """Means over three seeds, on the CPU. Release 0.2.1 comes from the git history, and each turn is a process."""
-    root, turns = Path(__file__).parents[1], {"0.2.1": [], "ours": []}
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            ["git", "archive", "-o", f"{folder}/release.zip", RELEASE, "gpytorch_baker"], cwd=root, check=True
-        )
-        shutil.unpack_archive(f"{folder}/release.zip", folder)
-        for seed, (name, path) in itertools.product(range(3), {"0.2.1": folder, "ours": root}.items()):
-            command = [sys.executable, "-Wignore", root / "benchmarks/estimator_timer.py", str(seed)]
-            output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(path)})
-            turns[name].append(json.loads(output))
-    return {
-        name: {case: {key: np.mean([run[case][key] for run in runs]) for key in runs[0][case]} for case in runs[0]}
-        for name, runs in turns.items()
-    }
-
-
-def kin40k(device: str) -> dict[str, Any]:
-    """CPU seconds on one thread to fit and to predict, as in ``benchmarks.large``. GPBoost is slow."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    results = {method: large.score("kin40k", method, 0) for method in ("BaKerGP", "CatBoost", "GPBoost")}
-    torch.set_num_threads(threads)
-    return results
 
 
 ROWS = {
     row.__name__: row
     for row in (
-        estimators,
-        neighbors,
+        blocks,
         streaming,
         drop_in,
         prediction,
@@ -355,7 +317,6 @@ ROWS = {
         stratified,
         update,
         scaling,
-        kin40k,
     )
 }
 

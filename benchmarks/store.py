@@ -35,7 +35,7 @@ class Store:
 
     def _read(self, group: str) -> dict[str, Any]:
         path = self.folder / f"{group}.json"
-        return parsed(path.read_text()) if path.exists() else {}
+        return parsed(path.read_text(encoding="utf-8")) if path.exists() else {}
 
     def _lock(self, name: str) -> FileLock:
         (self.folder / ".locks").mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,7 @@ class Store:
             records = self._read(cell.group) | {cell.name: record}
             lines = (f"{json.dumps(name)}: {json.dumps(records[name])}" for name in sorted(records))
             partial = self.folder / ".locks" / f"{cell.group}.partial"
-            with partial.open("w") as file:
+            with partial.open("w", encoding="utf-8") as file:
                 file.write("{\n" + ",\n".join(lines) + "\n}\n")
                 file.flush()
                 os.fsync(file.fileno())
@@ -96,7 +96,7 @@ def rounded(value: Any) -> Any:
 
 def environment() -> str:
     info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
+    lines = info.read_text(encoding="utf-8").splitlines() if info.exists() else []
     processor = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), None)
     versions = f"torch {torch.__version__.split('+')[0]}, GPyTorch {gpytorch.__version__}"
     return f"{processor or platform.machine()}, {versions}"

@@ -33,7 +33,7 @@ def parallelize(objective: nn.Module, **options: Any) -> DistributedDataParallel
     norm is the exception: each rank's batch has its own statistics.) ``num_data`` counts the rows of all ranks.
 
     :param objective: Called as ``objective(objective.model(x), y)``, or a ``MonteCarloObjective`` around such a one.
-        Or a ``BlockMarginalLogLikelihood``: each rank then holds all rows, and ``wrapped()`` gives it blocks of its own.
+        Or a ``BlockMarginalLogLikelihood``: each rank holds all rows, and ``wrapped()`` gives it blocks of its own.
         A ``VecchiaMarginalLogLikelihood`` is called as ``wrapped(index)``.
     :param options: For ``DistributedDataParallel``.
     """
@@ -41,7 +41,8 @@ def parallelize(objective: nn.Module, **options: Any) -> DistributedDataParallel
     takes_index = isinstance(objective, (BlockMarginalLogLikelihood, VecchiaMarginalLogLikelihood))
     if not takes_index and any(isinstance(module, gpytorch.models.ExactGP) for module in objective.modules()):
         raise TypeError(
-            "An exact GP's objective is no sum over batches. Use BlockMarginalLogLikelihood, or LowRankGP(..., distributed=True)."
+            "An exact GP's objective is no sum over batches. Use BlockMarginalLogLikelihood, or "
+            "LowRankGP(..., distributed=True)."
         )
     with torch.no_grad():
         for strategy in uninitialized_strategies(objective):  # or the ranks would differ from the first call on

@@ -293,4 +293,4 @@ if __name__ == "__main__":
     (folder / "records.pkl.xz").write_bytes(lzma.compress(pickle.dumps(records)))
     (folder / "served.pkl.xz").write_bytes(lzma.compress(pickle.dumps(dict(served_estimators()))))
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures())
-    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -613,6 +613,6 @@ def test_a_kernel_pays_for_a_users_copula():
 
 
 def test_the_manual_runs():
-    text, namespace = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text(), {"torch": torch}
+    text, namespace = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text(encoding="utf-8"), {"torch": torch}
     exec(re.search(r"(?s)## Adding a copula.*?```python\n(.*?)```", text)[1], namespace)
     assert_close(namespace["FGMCopula"](0.9).kendall_tau(), torch.tensor(0.2))

@@ -8,16 +8,21 @@ import copy
 
 import pytest
 import torch
-from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpytorch_baker import estimators, freeze, kl_divergence, predict, redraw
 from gpytorch_baker.bridge import bridges
 from gpytorch_baker.copulas import FAMILIES
-from gpytorch_baker.likelihoods import SoftmaxLikelihood
-from gpytorch_baker.mlls import MonteCarloObjective, NetworkELBO, StreamingMarginalLogLikelihood
-from gpytorch_baker.models import LowRankGP
+from gpytorch_baker.likelihoods import GaussianSites, SoftmaxLikelihood
+from gpytorch_baker.mlls import (
+    BlockMarginalLogLikelihood,
+    MonteCarloObjective,
+    NetworkELBO,
+    StreamingMarginalLogLikelihood,
+)
+from gpytorch_baker.models import FieldGP, LowRankGP
 from gpytorch_baker.nn import BaKerConv2d, BaKerNet, BatchNormExtractor, collect_statistics
 
 from .cases import CASES, kernels
@@ -116,6 +121,19 @@ def test_a_networks_step_reads_nothing_from_the_device(device):
     with Reads() as reads:
         elbo(net(x), torch.zeros(5, dtype=torch.long, device=device)).backward()
     assert reads.count == 0 and net.readout.weight.grad.device.type == device.type
+
+
+@pytest.mark.parametrize("has_sites", [False, True])
+def test_a_step_on_blocks_reads_nothing_from_the_device(has_sites, device):
+    x, y = toy(300)
+    sites = GaussianSites(BernoulliLikelihood(), y > 0) if has_sites else None
+    model = FieldGP(x, sites.targets if has_sites else y, sites).to(device)
+    mll = BlockMarginalLogLikelihood(model.likelihood, model)
+    mll.sampler.ready = [torch.randperm(300)[:128].view(2, 64).to(device) for _ in range(2)]  # a search runs on the CPU
+    mll()
+    with Reads() as reads:
+        mll().backward()
+    assert reads.count == 0 and model.field.gain.grad.device.type == device.type
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -16,12 +16,13 @@ from gpytorch_baker import predict
 from gpytorch_baker.distributed import parallelize
 from gpytorch_baker.kernels import BaKerKernel
 from gpytorch_baker.mlls import (
+    BlockMarginalLogLikelihood,
     MonteCarloObjective,
     NetworkELBO,
     StreamingMarginalLogLikelihood,
     VecchiaMarginalLogLikelihood,
 )
-from gpytorch_baker.models import DKLBN, LowRankGP, NearestNeighborGP
+from gpytorch_baker.models import DKLBN, FieldGP, LowRankGP, NearestNeighborGP
 from gpytorch_baker.nn import BaKerNet, BatchNormExtractor
 
 from .cases.fields import sharing_a_field
@@ -50,6 +51,14 @@ def run(kind, rank=None):
         train(lambda: call(index), model, 3)
         return dict(model.named_parameters())
 
+    if kind == "blocks":
+        model = FieldGP(x, y)
+        mll = BlockMarginalLogLikelihood(model.likelihood, model, block_size=8, num_blocks=1)
+        call, taken, take = parallelize(mll), [], mll.next_blocks
+        mll.next_blocks = lambda: taken.append(take()) or taken[-1]
+        train(call, model, 3)
+        return dict(model.named_parameters()), torch.stack(taken)
+
     if kind == "network":
         objective = NetworkELBO(likelihood, BaKerNet(2, 1, widths=(4, 3)), num_data=40).double()
     else:
@@ -76,12 +85,20 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.slow
 def test_two_ranks_stay_equal_and_equal_one_process(ranks):
-    assert_close(ranks[1], ranks[0], rtol=0, atol=0)
+    for kind in KINDS:
+        assert_close(ranks[1][kind], ranks[0][kind], rtol=0, atol=0)
     for kind in KINDS[:-1]:  # batch norm has each rank's own statistics
         assert_close(ranks[0][kind], run(kind))
 
 
+@pytest.mark.slow
+def test_two_ranks_stay_equal_on_blocks_of_their_own(ranks):
+    (first, first_blocks), (second, second_blocks) = (rank["blocks"] for rank in ranks)
+    assert_close(first, second, rtol=0, atol=0)
+    assert first["likelihood.field.field.gain"].any() and not torch.equal(first_blocks, second_blocks)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    torch.save({kind: run(kind, dist.get_rank()) for kind in KINDS}, f"{sys.argv[1]}/{dist.get_rank()}.pt")
+    torch.save({kind: run(kind, dist.get_rank()) for kind in [*KINDS, "blocks"]}, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.destroy_process_group()

@@ -31,7 +31,9 @@ def test_the_demo_shows_the_advantage_and_prints_no_warning(tmp_path):
 
 
 PAGES = [
-    page for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+    page
+    for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text(encoding="utf-8")
 ]
 
 
@@ -39,7 +41,9 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs_without_warnings(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    require_python_for(code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    require_python_for(
+        code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    )
     with our_warnings() as messages:
         exec(code, {"__name__": "docs"})
     assert messages == []

@@ -23,13 +23,14 @@ from gpytorch_baker.estimators.calibration import (
     calibrate_regression,
     validate,
 )
-from gpytorch_baker.estimators.dense import MaternKernel, log_density
-from gpytorch_baker.estimators.gp_learners import DenseRegression, Streaming
+from gpytorch_baker.estimators.gp_learners import Streaming
 from gpytorch_baker.estimators.net_learners import Network
-from gpytorch_baker.estimators.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.estimators.rows import Rows
 from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
+from gpytorch_baker.kernels.matern import MaternKernel
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
+from gpytorch_baker.likelihoods.propagation import Sites, evidence_of, propagate
+from gpytorch_baker.linalg.log_density import log_density
 from gpytorch_baker.posteriors import Moments
 from gpytorch_baker.settings import BaKerWarning
 
@@ -106,12 +107,11 @@ def test_expectation_propagation_finds_the_orthant_probability():
     assert_close(converged(covariance, mean, signs, twice.bincount().double()), repeated)
 
 
-@pytest.mark.parametrize("kind", [DenseRegression, Streaming])
-def test_a_weight_is_a_repeated_row_in_the_objective(kind):
+def test_a_weight_is_a_repeated_row_in_the_streaming_objective():
     x, y, index = torch.randn(4, 2).double(), torch.randn(4, 1).double(), torch.tensor([0, 0, 0, 1, 2, 3, 3])
     kernel = BaKerKernel(2, num_pairs=3, posterior="prior").double()
     rows = rows_of(x, y, index.bincount().double())
-    loss = kind(rows, kernel, ZeroMean()).double().objective(rows, 4) * -4 / 7
+    loss = Streaming(rows, kernel, ZeroMean()).double().objective(rows, 4) * -4 / 7
     covariance = kernel(x[index]).to_dense().detach() + 0.1 * torch.eye(7)
     assert loss.item() == pytest.approx(-stats.multivariate_normal(cov=covariance).logpdf(y[index, 0]) / 7, rel=1e-5)
 

@@ -15,16 +15,15 @@ from torch.testing import assert_close
 from gpytorch_baker import freeze, predict
 from gpytorch_baker.bridge import Bridge, bridges
 from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
-from gpytorch_baker.estimators.fields import default_field, field_model
-from gpytorch_baker.estimators.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.kernels import BaKerKernel, ModulatedBaKerKernel, WarpedBaKerKernel
 from gpytorch_baker.kernels.monotone import MonotoneInputKernel
 from gpytorch_baker.kernels.seasonal import GrowingKernel
 from gpytorch_baker.kernels.terms import covariance_of_terms, terms_of
+from gpytorch_baker.likelihoods.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.linalg import fourier
 from gpytorch_baker.linalg.neighbors import NeighborSearch
 from gpytorch_baker.mlls import VecchiaMarginalLogLikelihood
-from gpytorch_baker.models import NearestNeighborGP
+from gpytorch_baker.models import FieldGP, NearestNeighborGP
 from gpytorch_baker.nn import BaKerNet
 from gpytorch_baker.posteriors.neighborhoods import distinct, gather
 
@@ -41,8 +40,8 @@ class Mirrored(stock.MaternKernel):
 
 KERNELS = {
     "a call of its own": Mirrored,
-    "default": lambda: field_model(default_field(20, 3, torch.Size())).kernel,
-    "default, batched": lambda: field_model(default_field(20, 3, TWO)).kernel,
+    "default": lambda: FieldGP(torch.randn(20, 3), torch.randn(20)).covar_module,
+    "default, batched": lambda: FieldGP(torch.randn(20, 3), torch.randn(2, 20)).covar_module,
     "only the scale is batched": lambda: stock.ScaleKernel(stock.MaternKernel(1.5), batch_shape=TWO),
     "monotone": lambda: MonotoneInputKernel(WarpedBaKerKernel(stock.MaternKernel(), 3), torch.randn(30, 3)),
     "active columns": lambda: (

@@ -64,7 +64,7 @@ def definitions(tree):
 
 @functools.cache
 def own_names():
-    return NAMED_TUPLE.union(*(definitions(ast.parse(path.read_text())) for path in FILES))
+    return NAMED_TUPLE.union(*(definitions(ast.parse(path.read_text(encoding="utf-8"))) for path in FILES))
 
 
 def private_imports(tree):
@@ -121,7 +121,7 @@ def load(path):
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(PACKAGE)))
 def test_no_other_module_uses_a_private_name(path):
-    source = path.read_text()
+    source = path.read_text(encoding="utf-8")
     assert private_uses(source, vars(load(path)) if re.search("^class ", source, re.MULTILINE) else {}) == []
 
 

@@ -28,7 +28,10 @@ pytestmark = pytest.mark.filterwarnings("error::gpytorch_baker.settings.BaKerWar
 def page(tmp_path, monkeypatch):
     """What the page defines before it trains."""
     monkeypatch.chdir(tmp_path)
-    text, namespace = (Path(__file__).parents[1] / "docs" / "training.md").read_text(), {"__name__": "docs"}
+    text, namespace = (
+        (Path(__file__).parents[1] / "docs" / "training.md").read_text(encoding="utf-8"),
+        {"__name__": "docs"},
+    )
     exec("\n".join(re.findall(r"```python\n(.*?)```", text.partition("## Lightning")[2], re.DOTALL)[:2]), namespace)
     return SimpleNamespace(**namespace)
 

@@ -5,15 +5,15 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "gpytorch_baker").rglob("*.py")}
-PICTURE = re.search(r"```text\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)[1]
+SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "gpytorch_baker").rglob("*.py")}
+PICTURE = re.search(r"```text\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"), re.DOTALL)[1]
 DEPTH = {name: i for i, line in enumerate(PICTURE.split("   |\n")) for name in line.split("  ")[0].split(", ")}
 
 
 def test_troubleshooting_quotes_real_messages():
     nodes = (node for tree in SOURCES.values() for node in ast.walk(tree))
     texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    quotes = re.findall(r'^\| "(.+?)" \|', (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    quotes = re.findall(r'^\| "(.+?)" \|', (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert len(quotes) > 20
     assert [quote for quote in quotes if quote not in texts] == []
 

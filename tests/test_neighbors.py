@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from gpytorch_baker import freeze, initialize_from_data, kl_divergence, predict
 from gpytorch_baker.kernels.metric import stationary_inputs
 from gpytorch_baker.linalg.neighbors import NeighborSearch, row_order
-from gpytorch_baker.linalg.vecchia import condition_last
+from gpytorch_baker.linalg.vecchia import conditionals
 from gpytorch_baker.mlls import VecchiaMarginalLogLikelihood, vecchia
 from gpytorch_baker.models import NearestNeighborGP
 from gpytorch_baker.nn import BaKerField
@@ -61,12 +61,20 @@ def test_coarser_scales_reach_across_a_gap():
     assert (points[found[:16]] < 1).all() and (points[found[found >= 0]] > 1).any()
 
 
-def test_the_gradient_of_the_small_conditionals():
-    root, noises, residual = (torch.randn(3, *shape).double().requires_grad_() for shape in ((5, 7), (4,), (4,)))
-    mask = torch.rand(3, 4) > 0.3
-    assert torch.autograd.gradcheck(
-        lambda a, s, r: condition_last(a @ a.mT, s.exp(), r, mask), (root, noises, residual)
-    )
+@given(st.integers(1, 5), st.integers(0, 3))
+def test_the_small_conditionals_are_those_of_dense_solves(count, num_outer):
+    size = count + num_outer
+    root, logs, residual = (torch.randn(3, size, *shape).double().requires_grad_() for shape in ((9,), (), ()))
+    covariance, expected = root @ root.mT, []
+    for i in range(num_outer, size):
+        cross = covariance[:, i, :i]
+        weights = torch.linalg.solve(covariance[:, :i, :i] + logs[:, :i].exp().diag_embed(), cross[..., None])[..., 0]
+        expected.append(
+            torch.stack([(weights * residual[:, :i]).sum(1), covariance[:, i, i] - (weights * cross).sum(1)])
+        )
+    pull = torch.randn(2, 3, count).double()
+    results = torch.stack(conditionals(covariance, logs.exp(), residual, count)), torch.stack(expected, -1)
+    assert_close(*([v, *torch.autograd.grad(v, [root, logs, residual], pull, retain_graph=True)] for v in results))
 
 
 PARTS = {  # the kernel, the likelihood and the mean; and the variances of the noise

@@ -303,7 +303,7 @@ def test_quick_mode_runs_everything_and_keeps_out_of_the_repository(folder, tmp_
     assert "not yet run" not in text.partition("## BaKer-Nets")[2]
     assert text.count("![") == len(list((command.QUICK / "images").iterdir())) == 5
     for file in command.QUICK.glob("*.json"):
-        json.loads(file.read_text(), parse_constant=pytest.fail)  # no NaN
+        json.loads(file.read_text(encoding="utf-8"), parse_constant=pytest.fail)  # no NaN
     with pytest.raises(SystemExit):
         command.main(["terms", "--quick", "--out", str(command.RESULTS)])
     assert not command.RESULTS.exists() and not command.DOCS.exists()

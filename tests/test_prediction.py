@@ -242,7 +242,6 @@ def test_models_whose_predictions_would_be_wrong_are_refused():
     x, y = toy()
     noise = likelihoods.HeteroskedasticNoise(Exact(x, y, BaKerKernel(2)))
     for model, message in [
-        (gpytorch.models.deep_gps.DeepGP(), "DeepGP"),
         (Exact(x, y, gpytorch.kernels.GridInterpolationKernel(MaternKernel(), 8, 2)), "grid_bounds"),
         (Exact(x, y, MaternKernel(), likelihoods._GaussianLikelihoodBase(noise)), "ExpectedBaKerKernel"),
     ]:

@@ -142,7 +142,7 @@ def accepts_the_calls_of(new, old):
 def test_every_public_call_is_still_accepted(folder, part):
     if part == "botorch":
         pytest.importorskip("botorch")
-    recorded = json.loads((folder / "signatures.json").read_text())
+    recorded = json.loads((folder / "signatures.json").read_text(encoding="utf-8"))
     recorded = {name: old for name, old in recorded.items() if ("botorch" in name) == (part == "botorch")}
     current = {name: release.parameters(pkgutil.resolve_name(name)) for name in recorded}
     assert [name for name, old in recorded.items() if old and not accepts_the_calls_of(current[name], old)] == []

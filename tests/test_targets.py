@@ -11,11 +11,11 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
-from gpytorch_baker.estimators.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.kernels.monotone import MonotoneInputKernel
 from gpytorch_baker.likelihoods import observation_model
 from gpytorch_baker.likelihoods.multinomial_probit import MultinomialProbitLikelihood
 from gpytorch_baker.likelihoods.named import NegativeBinomial, Poisson, StudentT
+from gpytorch_baker.likelihoods.propagation import Sites, evidence_of, propagate
 from gpytorch_baker.posteriors import Moments
 
 from .helpers import perturb, unchanged

@@ -85,5 +85,5 @@ def test_it_is_stored_with_the_outputs_of_one_clean_run(path):
 
 
 def test_the_manual_lists_them_all():
-    listed = re.findall(r"(?m)^tutorials/(\w+)$", (ROOT / "docs" / "index.md").read_text())
+    listed = re.findall(r"(?m)^tutorials/(\w+)$", (ROOT / "docs" / "index.md").read_text(encoding="utf-8"))
     assert listed == [path.stem for path in NOTEBOOKS] != []

@@ -93,6 +93,11 @@ def distinct_priors(model: nn.Module) -> list[tuple[nn.Module, Any, Callable[[An
     return [(module, prior, closure) for module in hosts for prior, closure, _ in module._priors.values()]
 
 
+def is_plain_normal(prior: Any) -> bool:
+    """Whether this is a ``NormalPrior`` without a transform."""
+    return type(prior) is gpytorch.priors.NormalPrior and prior._transform is None
+
+
 def is_differentiated(parameter: Tensor) -> bool:
     """From within a backward pass, whether it computes a gradient for ``parameter``."""
     try:

@@ -7,6 +7,7 @@ term of value zero marks the start of an evaluation, and only the first read of 
 The record of an evaluation belongs to its thread, and the next evaluation starts a new one. No module holds any of it.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from gpytorch.mlls import AddedLossTerm
 from gpytorch.priors import NormalPrior, Prior
 from torch import Tensor, nn
 
-from .._utils.host import distinct_priors, is_read_by_pyro
+from .._utils.host import distinct_priors, is_plain_normal, is_read_by_pyro
 from .distribution import PairDistribution
 
 
@@ -90,13 +91,24 @@ class Penalty:
     """
 
     def __init__(self, model: nn.Module, batch_shape: torch.Size) -> None:
-        self.priors = [each for each in distinct_priors(model) if not isinstance(each[1], KLPrior)]
+        priors = [each for each in distinct_priors(model) if not isinstance(each[1], KLPrior)]
+        self.normals = [each for each in priors if not batch_shape and is_plain_normal(each[1])]
+        self.priors = [each for each in priors if each not in self.normals]
         self.bridges: list[Any] = [part for part in model.modules() if isinstance(part, PairDistribution)]
         self.batch_shape = batch_shape
+
+    def _of_normals(self) -> Tensor:
+        """All at once, since each small operation on a parameter costs as much as a large one."""
+        parts = [torch.broadcast_tensors(prior.loc, prior.scale) for _, prior, _ in self.normals]
+        gaps = [read(module) - loc for (module, _, read), (loc, _) in zip(self.normals, parts, strict=True)]
+        scale = torch.cat([scale.expand_as(gap).flatten() for gap, (_, scale) in zip(gaps, parts, strict=True)])
+        scores = torch.cat([gap.flatten() for gap in gaps]) / scale
+        return torch.addcmul(scale.log() + math.log(2 * math.pi) / 2, scores, scores, value=0.5)
 
     def __call__(self) -> Tensor:
         terms = [-prior.log_prob(read(module)) for module, prior, read in self.priors]
         terms += [bridge.kl_weight * bridge.kl_divergence() for bridge in self.bridges]
+        terms += [self._of_normals()] if self.normals else []
         shape = self.batch_shape
         if not terms:
             return torch.zeros(())

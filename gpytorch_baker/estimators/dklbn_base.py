@@ -143,7 +143,7 @@ class DKLBNEstimator(Estimator):
 
     def _train_on_source(self, source: Source, extractor: Any, y: Any, sample_weight: Any, noise: Any) -> None:
         """Each step reads its own batch, so the data may be augmented, and need not fit in memory."""
-        index = np.arange(source.size)
+        index = np.arange(source.size, dtype=np.int64)
         y = targets_of(source, bool(self.verbose)) if y is None else as_numpy("y", y)
         rows, _, targets = self._rows(index, self._targets(index, y, sample_weight, noise), None)
         rows = rows._replace(source=source)

@@ -126,7 +126,7 @@ class _GP(Incremental):
         elif route == "streaming":
             learner = Streaming(rows, model.covar_module, model.mean_module).double()
         else:
-            vars(model := as_neighbor_gp(model)).update(self._sizes(rows, route), uses_all_rows=True)
+            (model := as_neighbor_gp(model)).__dict__.update(self._sizes(rows, route), uses_all_rows=True)
             likelihood = own or (rows.noise is None and noise_model) or likelihood_for(rows, 0.1, is_batched=True)[0]
             learner = BlockLearner(model, likelihood.double(), self._draws(rows, route), True).on(rows)
         if own is None and learner.noise_model is None and rows.noise is None and predictor.noise is not None:

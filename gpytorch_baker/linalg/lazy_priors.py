@@ -39,7 +39,7 @@ def _lazy_class(kind: type) -> type:
 
 def _with_lazy_kernels(module: nn.Module) -> Any:
     if isinstance(module, Kernel):
-        twin = shallow_copy(module, _lazy_class(type(module)))
+        twin = shallow_copy(module, _lazy_class(type(module)))  # type: ignore[arg-type]
         vars(twin)["original"] = module
         return twin
     changed = {name: new for name, old in module.named_children() if (new := _with_lazy_kernels(old)) is not old}

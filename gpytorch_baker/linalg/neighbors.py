@@ -117,7 +117,7 @@ class NeighborSearch:
     def _scan(self, queries: np.ndarray, count: int, size: int) -> np.ndarray:
         points, found = torch.from_numpy(self.points[:size]), []
         for chunk in torch.from_numpy(queries).split(max(SCAN_ENTRIES // size, 1)):
-            distances = torch.addmm(self._squares[:size], chunk, points.mT, alpha=-2).numpy()
+            distances = (-2 * chunk @ points.mT).add_(self._squares[:size]).numpy()
             near = distances.argpartition(count - 1, 1)[:, :count]
             found.append(np.take_along_axis(near, np.take_along_axis(distances, near, 1).argsort(1), 1))
         return np.concatenate(found)

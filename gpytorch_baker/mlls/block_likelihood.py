@@ -31,13 +31,15 @@ def has_own_solver(model: nn.Module) -> bool:
 
 
 class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
-    r"""The marginal log likelihood of an exact or a neighbour GP, per data point, estimated from blocks of near rows.
+    r"""The log likelihood of an exact or a neighbour GP, per data point, from random blocks of near rows.
 
     .. math:: \frac{1}{|I|} \sum_{i \in I} \log p\big(y_i \mid y_{B(i)}\big) + \frac{\log p(\theta) - KL}{n}
 
     A block is the rows nearest to a random one, within a random share of all rows. :math:`I` holds the inner half of
-    each block, and :math:`B(i)` the rows of its block that come before :math:`i`. This is Vecchia's approximation, with
-    one factorization for many conditionals. With one block of all rows it is the exact marginal likelihood.
+    each block, and :math:`B(i)` the rows of its block that come before :math:`i`. As in Vecchia's approximation
+    each term is a conditional density of the model, and here one factorization gives many. With one block of all rows
+    it is the exact marginal likelihood. With smaller ones its optimum estimates the same parameters, but its value is
+    lower, so compare models by it only on the same rows and block size.
 
     Call it with no arguments; each call takes fresh blocks. The result has the batch shape of the targets, and in its
     sum a prior or a KL that the members share counts once. There are no second derivatives.

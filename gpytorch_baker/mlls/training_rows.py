@@ -76,7 +76,8 @@ class TrainingRows:
         """The tensors that these rows are made from."""
         if model.train_inputs is None or model.train_targets is None:
             raise ValueError("The model has no training data. Give it some with set_train_data.")
-        return model.train_inputs, regression_targets(model), model.weights if declares(model, SumsOverRows) else None
+        weights = getattr(model, "weights", None) if declares(model, SumsOverRows) else None
+        return model.train_inputs, regression_targets(model), weights
 
     def _at(self, rows: Tensor | slice) -> list[Tensor]:
         return [x[..., rows, :] for x in self.inputs]

@@ -38,7 +38,7 @@ def default_field(num_rows: int, num_dims: int, batch_shape: torch.Size, **optio
     return field
 
 
-def default_sizes(num_dims: int, num_outputs: int) -> dict[str, int]:
+def default_sizes(num_dims: int, num_outputs: int) -> dict[str, Any]:
     """The keywords of ``NearestNeighborGP`` for the default models."""
     return {
         "num_neighbors": NUM_NEIGHBORS,
@@ -133,7 +133,7 @@ class FieldGP(NearestNeighborGP):
         super().__init__(x, y, likelihood, kernel, mean=mean, **default_sizes(num_dims, batch_shape.numel()) | options)
         # Here the prior counts once. GPyTorch would read one of the field's own for each part that uses the field.
         self.register_prior("field_lengthscale_prior", lengthscale_prior(units), _relative_field_lengthscale)
-        vars(self)["field"] = field
+        self.__dict__["field"] = field  # its parts are submodules already
         self.to(x.device, x.dtype)
 
     def finish_start(self) -> None:

@@ -163,9 +163,13 @@ class NearestNeighborGP(ExactGP):
         known = known_noise(self.likelihood)
         return row_noise(self.likelihood, [x], index.shape, None if known is None else gather(known, index))
 
-    @full_precision()
     def log_densities(self, index: Tensor) -> Tensor:
         """:math:`\\log p(y_i \\mid y_{N(i)})` of these ``m`` training rows: ``m x batch_shape``, in float64."""
+        return self.conditionals(index)[0]
+
+    @full_precision()
+    def conditionals(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The ``log_densities``, and the variances of those Normal distributions."""
         self._check_rows()
         inputs, targets = self.train_inputs[0], self._targets
         check_tensor("train_x", inputs[:0], dtype_of(self))  # only its dtype, since this runs in every step
@@ -179,7 +183,7 @@ class NearestNeighborGP(ExactGP):
         shift, variance = conditionals(covariance_of_terms(prior.terms), scaled, residual := y - prior.mean[..., 0], 1)
         error, variance = residual[..., -1] - shift[..., 0], variance[..., 0] + scaled[..., -1]
         density = -0.5 * (error.square() / variance + (2 * math.pi * variance).log())
-        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1])
+        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1]), variance
 
     @torch.no_grad()
     def build_posterior(self) -> Posterior:

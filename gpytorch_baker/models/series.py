@@ -20,7 +20,7 @@ LEVEL_VARIANCE = 10.0  # wide, since a standardized series may lie far from its 
 
 
 class TimeKernel(AdditiveKernel):
-    """``level`` plus a linear trend, and for each season its spectral kernel times a Matern kernel, which lets it drift.
+    """``level`` plus a linear trend, and for each season its spectral kernel times a Matern kernel that lets it drift.
 
     The seasons' amplitude may grow with time. In a *seasonal series*, which has no other column, so may the level.
 

@@ -120,14 +120,15 @@ class NeighborPosterior(Posterior):
             weights, variance = kriging_weights(covariance, noise[chunk].double().where(index[chunk] >= 0, UNOBSERVED))
             mean, slopes = prior.mean[..., 0], None
             if split is not None:
-                features = prior.terms[-1].features
+                features: Any = prior.terms[-1].features
                 slopes = features[..., -1, :] - (weights.unsqueeze(-2) @ features[..., :-1, :])[..., 0, :]
             yield mean[..., -1] + (weights * (y[chunk] - mean[..., :-1])).sum(-1), variance, slopes
 
     def _weights(self) -> Weights:
         """Given its earlier neighbours, each row is an independent linear observation of the global weights."""
         known = self._cached(self._known)
-        gram = projection = 0
+        gram: Any = 0
+        projection: Any = 0
         for rows in torch.arange(len(known.x), device=known.x.device).split(CHUNK_ROWS):
             own = self._cached(self._prior_of_all).map(lambda part, rows=rows: part[..., rows, :])
             parts: Any = zip(*self._local_parts(own, known.search.of_rows(rows, self.model.num_neighbors)), strict=True)
@@ -143,7 +144,7 @@ class NeighborPosterior(Posterior):
         return self._cached(self._known).search.of_points(self.model.covar_module, x, self.model.num_test_neighbors)
 
     def _parts(self, x: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """At ``m x d`` points: the means and the local variances, ``m x batch_shape``, and a root of the global part."""
+        """At ``m x d`` points: the means and local variances, ``m x batch_shape``, and a root of the global part."""
         means, variances, slopes = zip(*self._local_parts(self._prior(x), index), strict=True)
         mean, variance = torch.cat(means), torch.cat(variances)
         if slopes[0] is None:

@@ -24,7 +24,6 @@ from ..likelihoods import GaussianSites
 from ..linalg.missing import allows_missing
 from ..mlls import BlockMarginalLogLikelihood, StreamingMarginalLogLikelihood
 from ..mlls.block_likelihood import has_own_solver
-from ..mlls.monte_carlo import call_objective
 from ..models import NearestNeighborGP
 from ..nn import BaKerField, BatchNormExtractor, collect_statistics
 from .descent import Schedule, descend
@@ -45,7 +44,29 @@ def fit(
     verbose: bool = False,
     callback: Callable[[int, Tensor], None] | None = None,
 ) -> ModuleT:
-    """DOC"""
+    """Start a model from its training data, and maximize its marginal likelihood. It is returned in eval mode.
+
+    The objective is :class:`~gpytorch_baker.mlls.BlockMarginalLogLikelihood`, which is exact for few rows. A model
+    with a solver of its own (a grid, inducing points, finitely many features), with batch norm or with missing targets
+    gets the exact one. The optimizer is Adam, whose rate falls to zero over the second half of the steps. After a step
+    that fails, it goes back and continues at half the rate. After Ctrl-C the model can predict.
+
+    :param model: Any ``ExactGP``, such as a :class:`~gpytorch_baker.models.FieldGP`, or an ``IndependentModelList``.
+    :param num_steps: By default from 80 for few rows to 600 for many.
+    :param max_steps: A limit on the default.
+    :param learning_rate: The largest rate. The weights of a plain torch network get a tenth of it.
+    :param batch_size: How many rows a step on blocks scores.
+    :param start: Whether to call :func:`~gpytorch_baker.initialize_from_data` first. With False, training goes on from
+        the model's parameters. Those with ``requires_grad=False`` stay in either case.
+    :param verbose: Show a progress bar.
+    :param callback: Gets the number and the loss of each step.
+
+    >>> from gpytorch_baker import predict
+    >>> from gpytorch_baker.models import FieldGP
+    >>> x = torch.rand(40, 2)
+    >>> predict(fit(FieldGP(x, 10 * x[:, 0])), torch.tensor([[0.5, 0.5]])).mean.round()
+    tensor([5.])
+    """
     if isinstance(model, IndependentModelList):
         for member in model.models:
             options: Any = {"num_steps": num_steps, "max_steps": max_steps, "learning_rate": learning_rate}
@@ -81,7 +102,9 @@ def fit(
 
 def _start(model: Any) -> None:
     x, y, likelihood = model.train_inputs, model.train_targets, model.likelihood
-    if isinstance(likelihood, GaussianSites):  # the values are latent ones, and classes have none
+    if (stream := getattr(model, "stream", None)) is not None:
+        x, y = stream.x, stream.y
+    elif isinstance(likelihood, GaussianSites):  # the values are latent ones, and classes have none
         y, likelihood = None if likelihood.has_classes else likelihood.first_values, GaussianLikelihood()
     else:
         y = starting_targets(y, likelihood)
@@ -112,7 +135,7 @@ def _evaluate(mll: Any) -> Tensor:
     if isinstance(mll, (BlockMarginalLogLikelihood, StreamingMarginalLogLikelihood)):
         return mll()
     inputs = mll.model.train_inputs
-    return call_objective(mll, mll.model(*inputs), inputs[0], mll.model.train_targets, {})
+    return mll(mll.model(*inputs), mll.model.train_targets, *inputs)
 
 
 def schedule_of(mll: ExactMarginalLogLikelihood) -> Schedule:
