@@ -17,7 +17,7 @@ from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
 from gpytorch_baker.likelihoods import GaussianSites, MultinomialProbitLikelihood
 from gpytorch_baker.linalg.neighbors import NeighborSearch
 from gpytorch_baker.mlls import BlockMarginalLogLikelihood
-from gpytorch_baker.mlls.blocks import STEPS_AHEAD, RandomBlocks
+from gpytorch_baker.mlls.blocks import RandomBlocks
 from gpytorch_baker.models import FieldGP, NearestNeighborGP
 
 from .helpers import Exact, assert_mean_near, perturb, toy
@@ -152,23 +152,30 @@ def test_it_follows_new_training_data():
 
 
 @given(st.integers(40, 300), st.integers(1, 8), st.integers(2, 20))
-def test_a_block_has_distinct_rows_and_its_inner_ones_lie_closer(n, num_dims, size):
-    points = torch.randn(n, num_dims).double()
-    sampler = RandomBlocks(n, 3, size, size // 2)
-    for rows in sampler.take(points.__getitem__, points.device):
-        assert len(rows.unique()) == size
-        outer, inner = points[rows[: -(size // 2)]], points[rows[-(size // 2) :]]
-        margins = torch.cdist(inner, outer).amin(1) - torch.cdist(inner, inner).amax(1)
-        assert margins.max() >= -1e-9  # of the anchor
+def test_a_block_has_distinct_rows(n, num_dims, size):
+    points = torch.randint(3, (n, num_dims)).double()
+    blocks = RandomBlocks(n, 3, size, size // 2).take(points.__getitem__, points.device)
+    assert [len(rows.unique()) for rows in blocks] == [size] * 3
+
+
+def test_blocks_are_tight_and_score_the_fringe_as_often_as_the_centre():
+    points, shares = torch.randn(500, 6).double(), []
+    is_fringe = points.norm(dim=1) > points.norm(dim=1).median()
+    for _ in range(30):
+        sampler = RandomBlocks(500, 50, 16, 8)
+        blocks = sampler.take(points.__getitem__, points.device)
+        shares.append(is_fringe[blocks[:, 8:]].double().mean())
+    assert_mean_near(torch.stack(shares), 0.5)
+    assert points[blocks].var(1).mean() < 0.6 * points.var()
 
 
 def test_the_rows_are_searched_rarely_and_by_a_tree_if_they_are_many(monkeypatch):
     monkeypatch.setattr(NeighborSearch, "_scan", lambda *_: pytest.fail("every row was compared with an anchor"))
     points, embedded = torch.randn(70_000, 6), []
     sampler = RandomBlocks(len(points), 2, 16, 8)
-    for _ in range(20 * STEPS_AHEAD):
+    for _ in range(400):
         sampler.take(lambda rows: embedded.append(len(rows)) or points[rows], points.device)
-    assert sum(embedded) <= 8 * len(points)
+    assert sum(embedded) <= 10 * len(points)
 
 
 def test_bad_calls_say_what_to_do():

@@ -13,6 +13,7 @@ MAX_DIMS = 32
 MAX_KEPT = 2**16
 MAX_SCANNED_ROWS, MAX_TREE_DIMS = 2**16, 4  # of fewer rows in more dimensions, a scan of all is quicker than a tree
 SCAN_ENTRIES = 2**19
+SPLIT_ROWS = 64  # of a cell, which choose the direction of its split
 
 
 def row_order(num_rows: int) -> np.ndarray:
@@ -22,6 +23,32 @@ def row_order(num_rows: int) -> np.ndarray:
 
 def suits_scan(num_rows: int, num_dims: int) -> bool:
     return num_rows <= MAX_SCANNED_ROWS and num_dims > MAX_TREE_DIMS
+
+
+def random_cells(points: np.ndarray, count: int, size: int, generator: np.random.Generator) -> np.ndarray:
+    """``count x size`` rows of ``points``: cells of near rows, each in random order. Every row is equally likely.
+
+    A random subset is halved again and again, each part across a direction in which it is wide. The cells of one
+    partition are used up before those of the next.
+
+    >>> cells = random_cells(np.array([[0.0], [9.0], [1.0], [8.0]]), 2, 2, np.random.default_rng(0))
+    >>> sorted(np.sort(cells).tolist())
+    [[0, 2], [1, 3]]
+    """
+    depth = int(math.log2(len(points) / size))
+    cells = np.stack(
+        [generator.choice(len(points), size << depth, replace=False) for _ in range(math.ceil(count / 2**depth))]
+    )
+    for _ in range(depth):
+        cells = cells if len(cells) <= count else generator.choice(cells, count, replace=False)
+        sample = points[cells[:, :SPLIT_ROWS]]
+        sample -= sample.mean(1, keepdims=True)
+        direction = sample[:, 0, :, None]
+        for _ in range(2):  # steps of two-means
+            direction = sample.transpose(0, 2, 1) @ np.sign(sample @ direction)
+        places = (points[cells] @ direction)[..., 0].argpartition(cells.shape[1] // 2, 1)
+        cells = generator.permuted(np.take_along_axis(cells, places, 1).reshape(2 * len(cells), -1), axis=1)
+    return generator.choice(cells, count, replace=False)
 
 
 class Projection:
@@ -74,9 +101,9 @@ class NeighborSearch:
         """
         size = len(self.points)
         count = min(count, size)
-        found = [self._nearest(queries, count, size) if before is None else self._earlier(queries, count, before)]
+        found = [self.nearest(queries, count, size) if before is None else self._earlier(queries, count, before)]
         while (size := size // COARSENING) >= count:
-            found.append(self._nearest(queries, math.isqrt(count), size))
+            found.append(self.nearest(queries, math.isqrt(count), size))
         positions = np.concatenate(found, 1)
         if before is not None:
             positions[positions >= before[:, None]] = -1
@@ -95,19 +122,6 @@ class NeighborSearch:
             self._found |= found
         return np.stack([found[key] if key in found else self._found[key] for key in keys])
 
-    def blocks(self, count: int, size: int, generator: np.random.Generator) -> np.ndarray:
-        """``count x size`` positions: the rows nearest to a random one, by rising distance, among the first ``m``.
-
-        Vecchia's approximation conditions a row at position ``m`` on neighbours among so many rows. So ``m`` is
-        uniformly distributed, and then rounded to ``n``, ``n / 2``, ``n / 4`` and so on.
-        """
-        halvings = np.round(-np.log2(1 - generator.random(count))).clip(max=math.log2(len(self.points) / size))
-        sizes, positions = len(self.points) >> halvings.astype(np.int64), np.empty((count, size), dtype=np.int64)
-        for m in np.unique(sizes).tolist():
-            anchors = generator.integers(m, size=np.count_nonzero(sizes == m))
-            positions[sizes == m] = self._nearest(self.points[anchors], size, m)
-        return positions
-
     @functools.cached_property
     def _squares(self) -> torch.Tensor:
         """The rows' squared norms. They rise a little with the position, so that rounding does not decide a tie."""
@@ -122,7 +136,8 @@ class NeighborSearch:
             found.append(np.take_along_axis(near, np.take_along_axis(distances, near, 1).argsort(1), 1))
         return np.concatenate(found)
 
-    def _nearest(self, queries: np.ndarray, count: int, size: int) -> np.ndarray:
+    def nearest(self, queries: np.ndarray, count: int, size: int) -> np.ndarray:
+        """For each query its ``count`` nearest among the first ``size`` rows, by rising distance."""
         if self.slack is None:
             return self._scan(queries, count, size)
         if size not in self._trees:
@@ -137,7 +152,7 @@ class NeighborSearch:
         levels, positions = np.searchsorted(sizes, before), np.full((len(queries), count), -1)
         for level in np.unique(levels):
             rows = np.flatnonzero(levels == level)
-            candidates = self._nearest(queries[rows], min(num_candidates, sizes[level]), sizes[level])
+            candidates = self.nearest(queries[rows], min(num_candidates, sizes[level]), sizes[level])
             first = (candidates >= before[rows, None]).argsort(1, kind="stable")[:, :count]
             positions[rows, : first.shape[1]] = np.take_along_axis(candidates, first, 1)
         return positions

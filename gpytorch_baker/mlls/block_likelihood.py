@@ -22,7 +22,7 @@ from .training_rows import Blocks, TrainingRows
 BLOCK_SIZE = 64
 MAX_ONE_BLOCK = 200  # of up to this many rows, the exact likelihood costs no more than a few blocks
 SUBSET_SIZE = 512
-MIN_BLOCKS, MAX_BLOCKS = 3, 12
+MIN_BLOCKS, MAX_BLOCKS = 12, 12
 
 
 def has_own_solver(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Random blocks of near rows, which follow the kernel as it is learned."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,24 +10,28 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._utils.seeds import new_seed
-from ..linalg.neighbors import NeighborSearch, Projection, suits_scan
+from ..linalg.neighbors import NeighborSearch, Projection, random_cells, suits_scan
 
-STEPS_AHEAD = 20  # blocks are found for this many steps at once, and only then does the host wait for the device
-GROWTH = 1.5  # of the number of steps between two searches
+MIN_STEPS_AHEAD, MAX_STEPS_AHEAD = 20, 200  # blocks are found at once for half as many steps as have been taken
+COARSENING = 0.5  # the mean number of times that the rows of a block are thinned by half
 CHUNK_ROWS = 2048
 
 
 class RandomBlocks:
-    """Each block holds the rows nearest to a random one: first the outer rows, then the inner ones in random order.
+    """A block holds first its outer rows, and then its inner ones in random order.
 
-    An old search gives a valid approximation too, only a coarser one. So it is renewed ever less often.
+    The inner rows are a cell of a random partition, and the outer ones are the rows nearest to its centre. So every row
+    is scored equally often. (The rows nearest to a random one would not do: those leave out the rows on the fringe.)
+    Some blocks are taken from a random share of the rows, so that they span longer distances.
+
+    Old blocks are valid too, only less tight. So the search, which makes the host wait for the device, gets rarer.
 
     :param size: The rows in a block, of which ``num_inner`` are inner ones.
     """
 
     def __init__(self, num_rows: int, count: int, size: int, num_inner: int) -> None:
         self.num_rows, self.count, self.size, self.num_inner = num_rows, count, size, num_inner
-        self.steps = self.next_search = 0
+        self.steps = 0
         self.ready: list[Tensor] = []
 
     def take(self, embed: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
@@ -36,26 +41,29 @@ class RandomBlocks:
         """
         if not self.ready:
             rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-            self.ready = list(self._draw(embed, np.random.default_rng([new_seed(), rank])).to(device))
+            total = self.count * min(max(self.steps // 2, MIN_STEPS_AHEAD), MAX_STEPS_AHEAD)
+            rows = self._draw(embed, total, np.random.default_rng([new_seed(), rank]))
+            self.ready = list(torch.from_numpy(rows).to(device, torch.long).split(self.count))
         self.steps += 1
         return self.ready.pop()
 
-    def _draw(self, embed: Callable[[Tensor], Tensor], generator: np.random.Generator) -> Tensor:
-        total = STEPS_AHEAD * self.count
+    def _draw(self, embed: Callable[[Tensor], Tensor], total: int, generator: np.random.Generator) -> np.ndarray:
         if self.num_inner == self.size:  # nothing is conditioned on, so any rows will do
-            rows = np.stack([generator.choice(self.num_rows, self.size, replace=False) for _ in range(total)])
-        else:
-            if self.steps >= self.next_search:
-                self._search(embed, generator)
-            inner, outer = np.split(self.search.blocks(total, self.size, generator), [self.num_inner], 1)
-            rows = self.order[np.concatenate([outer, generator.permuted(inner, axis=1)], 1)]
-        return torch.from_numpy(rows).long().view(STEPS_AHEAD, self.count, self.size)
-
-    def _search(self, embed: Callable[[Tensor], Tensor], generator: np.random.Generator) -> None:
-        vars(self).pop("search", None)  # before the next takes as much memory again
-        self.order, self.next_search = generator.permutation(self.num_rows), int(GROWTH * self.steps)
-        chunks = (embed(rows).double().numpy(force=True) for rows in torch.from_numpy(self.order).split(CHUNK_ROWS))
+            return np.stack([generator.choice(self.num_rows, self.size, replace=False) for _ in range(total)])
+        order = generator.permutation(self.num_rows)
+        chunks = (embed(rows).double().numpy(force=True) for rows in torch.from_numpy(order).split(CHUNK_ROWS))
         first = next(chunks)
         projection = Projection(first, suits_scan(self.num_rows, first.shape[1]))
         points = np.concatenate([projection(chunk) for chunk in itertools.chain([first], chunks)])
-        self.search = NeighborSearch(points, projection.slack)
+        search, blocks = NeighborSearch(points, projection.slack), np.empty((total, self.size), dtype=np.int64)
+        halvings = (generator.geometric(1 / (1 + COARSENING), total) - 1).clip(
+            max=int(math.log2(len(points) / self.size))
+        )
+        for times in np.unique(halvings).tolist():
+            places, size = np.flatnonzero(halvings == times), len(points) >> times
+            inner = random_cells(points[:size], len(places), self.num_inner, generator)
+            near = search.nearest(points[inner].mean(1), self.size, size)
+            are_inner = (near[:, :, None] == inner[:, None]).any(2)
+            outer = np.take_along_axis(near, are_inner.argsort(1, kind="stable")[:, : -self.num_inner], 1)
+            blocks[places] = np.concatenate([outer, inner], 1)
+        return order[blocks]
