@@ -101,6 +101,8 @@ def propagate(
 ) -> tuple[Tensor, Sites]:
     """The log marginal likelihood under ``sites``, and better sites. Move only part of the way to them.
 
+    :param covariance: ``n x n`` or ``T x n x n``. For ``B`` independent blocks of successive rows it is
+        ``B x T x k x k``, and the ``mean`` is ``B x T x k``. Either may have 1 for ``T``.
     :param weight: How often each row was observed, ``n``. Each copy has an equal part of the row's site.
 
     >>> one = torch.ones(1, 1)
@@ -108,10 +110,16 @@ def propagate(
     >>> round(propagate(one, 0 * one, evidence, one[0], Sites(one, one))[0].exp().item(), 4)
     0.5
     """
-    precision, shift = sites
+    count = len(covariance) if covariance.dim() > 3 else 1
+
+    def blocked(rows: Tensor) -> Tensor:
+        return rows.unflatten(-1, (count, -1)).movedim(-2, 0)
+
+    precision, shift = map(blocked, sites)
     density, alpha, explained = log_density(covariance, 1 / precision, shift / precision - mean)
     with torch.no_grad():
-        marginal = Normal(mean + (covariance @ alpha.unsqueeze(-1))[..., 0], (explained / precision).clamp_min(1e-12))
+        moments = mean + (covariance @ alpha.unsqueeze(-1))[..., 0], (explained / precision).clamp_min(1e-12)
+        marginal = Normal(*(part.movedim(0, -2).flatten(-2) for part in moments))
     terms, better = _site_terms(marginal, evidence, weight, sites, are_coupled=True)
     return density.sum() + terms.sum(), better
 

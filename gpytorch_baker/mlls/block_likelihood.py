@@ -12,17 +12,17 @@ from .._utils.checks import check_count
 from .._utils.precision import full_precision
 from ..bridge.kl_term import Penalty
 from ..likelihoods.gaussian import power_term
-from ..likelihoods.propagation import Normal, assimilate, propagate
+from ..likelihoods.propagation import propagate
 from ..likelihoods.sites import GaussianSites
 from ..linalg.log_density import log_density
 from ..linalg.vecchia import conditionals
 from .blocks import RandomBlocks
 from .training_rows import Blocks, TrainingRows
 
-BLOCK_SIZE = 64
+BLOCK_SIZE, SITE_BLOCK_SIZE = 64, 128
+STEP_ROWS = 768  # in all blocks of a step together
 MAX_ONE_BLOCK = 200  # of up to this many rows, the exact likelihood costs no more than a few blocks
 SUBSET_SIZE = 512
-MIN_BLOCKS, MAX_BLOCKS = 12, 12
 
 
 def has_own_solver(model: nn.Module) -> bool:
@@ -35,8 +35,8 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
 
     .. math:: \frac{1}{|I|} \sum_{i \in I} \log p\big(y_i \mid y_{B(i)}\big) + \frac{\log p(\theta) - KL}{n}
 
-    A block is the rows nearest to a random one, within a random share of all rows. :math:`I` holds the inner half of
-    each block, and :math:`B(i)` the rows of its block that come before :math:`i`. As in Vecchia's approximation
+    The inner half of a block is a cell of a random partition of the rows, and the outer half lies around it.
+    :math:`I` holds the inner rows, and :math:`B(i)` the rows of its block that come before :math:`i`. As in Vecchia's approximation
     each term is a conditional density of the model, and here one factorization gives many. With one block of all rows
     it is the exact marginal likelihood. With smaller ones its optimum estimates the same parameters, but its value is
     lower, so compare models by it only on the same rows and block size.
@@ -45,11 +45,12 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
     sum a prior or a KL that the members share counts once. There are no second derivatives.
 
     With :class:`~gpytorch_baker.likelihoods.GaussianSites` it is the scalar evidence of expectation propagation, and
-    each call for a gradient in training mode improves the sites of its rows.
+    each call for a gradient in training mode improves the sites of its rows. There all rows of a block are inner ones,
+    since the site of an outer row would already hold something of their observations.
 
-    :param block_size: Default: all rows if they are at most 200, and else 64. A kernel with only finitely many
-        features has no near rows, and takes 512 random ones.
-    :param num_blocks: For each call. Default: :math:`\sqrt{n} / 10`, from 3 to 12.
+    :param block_size: Default: all rows if they are at most 200, and else 64, or with sites 128. A kernel with only
+        finitely many features has no near rows, and takes 512 random ones.
+    :param num_blocks: For each call. Default: as many as hold 768 rows, or all if there are fewer.
     :param variance_power: Weigh each row's gradient by this power of its predictive variance (the beta-NLL of Seitzer
         et al., 2022). Where that variance is learned, the rows that are predicted best would outweigh the others, whose
         mean would suffer. It leaves the value as it is, and does not apply to one block or to sites.
@@ -84,11 +85,11 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
     def _read_rows(self) -> None:
         self.rows = rows = TrainingRows(self.model)
         self.penalty = Penalty(self.model, rows.batch_shape)
-        is_local = rows.has_local_terms()
-        usual = (rows.size if rows.size <= MAX_ONE_BLOCK else BLOCK_SIZE) if is_local else SUBSET_SIZE
-        size = min(self.block_size or usual, rows.size)
-        count = min(max(round(rows.size**0.5 / 10), MIN_BLOCKS), MAX_BLOCKS) if is_local else 1
-        self.sampler = RandomBlocks(rows.size, self.num_blocks or count, size, size // 2 if is_local else size)
+        is_local, has_sites = rows.has_local_terms(), isinstance(self.likelihood, GaussianSites)
+        usual = rows.size if rows.size <= MAX_ONE_BLOCK else SITE_BLOCK_SIZE if has_sites else BLOCK_SIZE
+        size = min(self.block_size or (usual if is_local else SUBSET_SIZE), rows.size)
+        count = self.num_blocks or max(round(min(rows.size, STEP_ROWS) / size), 1)
+        self.sampler = RandomBlocks(rows.size, count, size, size // 2 if is_local and not has_sites else size, is_local)
 
     @property
     def is_exact(self) -> bool:
@@ -150,15 +151,11 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
 
     def _of_sites(self, blocks: Blocks, index: Tensor, count: int) -> Tensor:
         likelihood: Any = self.likelihood
-        (mean, covariance, noise, targets), rows = blocks, index[:, -count:].flatten()
-        evidence, weights, sites = likelihood.at(rows)
-        if len(index) == 1 and count == index.size(1):
-            value, better = propagate(covariance[0], mean[0].double(), evidence, weights, sites)
-        else:  # a row's prior comes from the earlier rows of its block, as in assumed density filtering
-            shift, variance = conditionals(covariance, noise, targets - mean, count)
-            moments = mean[..., -count:] + shift, variance.clamp_min(1e-12)
-            prior = Normal(*(part.movedim(0, -2).reshape(sites.shift.shape) for part in moments))
-            value, better = assimilate(prior, evidence, weights, sites)
+        evidence, weights, sites = likelihood.at(rows := index.flatten())
+        covariance = blocks.covariance.view(len(index), -1, count, count)
+        value, better = propagate(
+            covariance, blocks.mean.view(len(index), -1, count).double(), evidence, weights, sites
+        )
         if self.model.training and torch.is_grad_enabled():
             likelihood.move(rows, sites, better)
-        return value.sum()
+        return value
