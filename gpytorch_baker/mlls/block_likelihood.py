@@ -19,10 +19,8 @@ from ..linalg.vecchia import conditionals
 from .blocks import RandomBlocks
 from .training_rows import Blocks, TrainingRows
 
-BLOCK_SIZE, SITE_BLOCK_SIZE = 64, 128
-STEP_ROWS = 768  # in all blocks of a step together
-MAX_ONE_BLOCK = 200  # of up to this many rows, the exact likelihood costs no more than a few blocks
-SUBSET_SIZE = 512
+BLOCKS, SITE_BLOCKS = (64, 768), (128, 512)  # the rows in a block, and in all blocks of a step
+MAX_ONE_BLOCK = 400  # of up to this many rows, the exact likelihood is quicker, since it takes fewer steps
 
 
 def has_own_solver(model: nn.Module) -> bool:
@@ -45,12 +43,11 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
     sum a prior or a KL that the members share counts once. There are no second derivatives.
 
     With :class:`~gpytorch_baker.likelihoods.GaussianSites` it is the scalar evidence of expectation propagation, and
-    each call for a gradient in training mode improves the sites of its rows. There all rows of a block are inner ones,
-    since the site of an outer row would already hold something of their observations.
+    each call for a gradient in training mode improves the sites of its rows.
 
-    :param block_size: Default: all rows if they are at most 200, and else 64, or with sites 128. A kernel with only
-        finitely many features has no near rows, and takes 512 random ones.
-    :param num_blocks: For each call. Default: as many as hold 768 rows, or all if there are fewer.
+    :param block_size: Default: all rows if they are at most 400, and else 64, or with sites 128. A kernel with only
+        finitely many features has no near rows, and takes 400 random ones.
+    :param num_blocks: For each call. Default: up to 12, or with sites 4, which together hold no more than all rows.
     :param variance_power: Weigh each row's gradient by this power of its predictive variance (the beta-NLL of Seitzer
         et al., 2022). Where that variance is learned, the rows that are predicted best would outweigh the others, whose
         mean would suffer. It leaves the value as it is, and does not apply to one block or to sites.
@@ -85,11 +82,12 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
     def _read_rows(self) -> None:
         self.rows = rows = TrainingRows(self.model)
         self.penalty = Penalty(self.model, rows.batch_shape)
-        is_local, has_sites = rows.has_local_terms(), isinstance(self.likelihood, GaussianSites)
-        usual = rows.size if rows.size <= MAX_ONE_BLOCK else SITE_BLOCK_SIZE if has_sites else BLOCK_SIZE
-        size = min(self.block_size or (usual if is_local else SUBSET_SIZE), rows.size)
-        count = self.num_blocks or max(round(min(rows.size, STEP_ROWS) / size), 1)
-        self.sampler = RandomBlocks(rows.size, count, size, size // 2 if is_local and not has_sites else size, is_local)
+        is_local = rows.has_local_terms()
+        usual, step_rows = SITE_BLOCKS if isinstance(self.likelihood, GaussianSites) else BLOCKS
+        usual = usual if is_local and rows.size > MAX_ONE_BLOCK else MAX_ONE_BLOCK
+        size = min(self.block_size or usual, rows.size)
+        count = self.num_blocks or max(min(rows.size, step_rows) // size, 1)
+        self.sampler = RandomBlocks(rows.size, count, size, size // 2 if is_local else size)
 
     @property
     def is_exact(self) -> bool:
@@ -150,12 +148,18 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
         return densities.sum((0, -1))
 
     def _of_sites(self, blocks: Blocks, index: Tensor, count: int) -> Tensor:
+        """The evidence of each block over that of its outer rows.
+
+        Conditioning on the outer sites would not do, since they hold something of the inner rows' observations.
+        """
         likelihood: Any = self.likelihood
-        evidence, weights, sites = likelihood.at(rows := index.flatten())
-        covariance = blocks.covariance.view(len(index), -1, count, count)
-        value, better = propagate(
-            covariance, blocks.mean.view(len(index), -1, count).double(), evidence, weights, sites
-        )
+        size, outer = index.size(1), index.size(1) - count
+        covariance, mean = blocks.covariance.view(len(index), -1, size, size), blocks.mean.view(len(index), -1, size)
+        evidence, weights, sites = likelihood.at(index.flatten())
+        value, better = propagate(covariance, mean.double(), evidence, weights, sites)
+        if outer:
+            prior = covariance[..., :outer, :outer], mean[..., :outer].double()
+            value = value - propagate(*prior, *likelihood.at(index[:, :outer].flatten()))[0]
         if self.model.training and torch.is_grad_enabled():
-            likelihood.move(rows, sites, better)
+            likelihood.move(index.flatten(), sites, better)
         return value

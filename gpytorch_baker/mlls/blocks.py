@@ -27,12 +27,11 @@ class RandomBlocks:
     Old blocks are valid too, only less tight. So the search, which makes the host wait for the device, gets rarer.
 
     :param size: The rows in a block, of which ``num_inner`` are inner ones.
-    :param are_near: If False, a block is any random rows.
     """
 
-    def __init__(self, num_rows: int, count: int, size: int, num_inner: int, are_near: bool = True) -> None:
+    def __init__(self, num_rows: int, count: int, size: int, num_inner: int) -> None:
         self.num_rows, self.count, self.size, self.num_inner = num_rows, count, size, num_inner
-        self.are_near, self.steps = are_near, 0
+        self.steps = 0
         self.ready: list[Tensor] = []
 
     def take(self, embed: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
@@ -49,7 +48,7 @@ class RandomBlocks:
         return self.ready.pop()
 
     def _draw(self, embed: Callable[[Tensor], Tensor], total: int, generator: np.random.Generator) -> np.ndarray:
-        if not self.are_near:
+        if self.num_inner == self.size:  # nothing is conditioned on, so any rows will do
             return np.stack([generator.choice(self.num_rows, self.size, replace=False) for _ in range(total)])
         order = generator.permutation(self.num_rows)
         chunks = (embed(rows).double().numpy(force=True) for rows in torch.from_numpy(order).split(CHUNK_ROWS))
@@ -60,13 +59,10 @@ class RandomBlocks:
         halvings = (generator.geometric(1 / (1 + COARSENING), total) - 1).clip(
             max=int(math.log2(len(points) / self.size))
         )
-        num_outer = self.size - self.num_inner
         for times in np.unique(halvings).tolist():
             places, size = np.flatnonzero(halvings == times), len(points) >> times
             inner = random_cells(points[:size], len(places), self.num_inner, generator)
-            blocks[places, num_outer:] = inner
-            if num_outer:
-                near = search.nearest(points[inner].mean(1), self.size, size)
-                ranks = (near[:, :, None] == inner[:, None]).any(2).argsort(1, kind="stable")
-                blocks[places, :num_outer] = np.take_along_axis(near, ranks[:, :num_outer], 1)
+            near = search.nearest(points[inner].mean(1), self.size, size)
+            ranks = (near[:, :, None] == inner[:, None]).any(2).argsort(1, kind="stable")
+            blocks[places] = np.concatenate([np.take_along_axis(near, ranks[:, : -self.num_inner], 1), inner], 1)
         return order[blocks]

@@ -139,12 +139,14 @@ def _evaluate(mll: Any) -> Tensor:
 
 
 def schedule_of(mll: ExactMarginalLogLikelihood) -> Schedule:
-    """More rows can teach a model more, and blocks give noisier steps than all rows do."""
+    """More rows can teach a model more, and labels less than numbers. Blocks give noisier steps than all rows do."""
     if not isinstance(mll, BlockMarginalLogLikelihood):
         return Schedule(150, 0.1)
     if mll.is_exact:
         return Schedule(80, 0.15)
-    return Schedule(400, 0.05, warmup=10)
+    count = min(round(50 * mll.rows.size**0.25), 600)
+    has_classes = isinstance(mll.likelihood, GaussianSites) and mll.likelihood.has_classes
+    return Schedule(count // 3, 0.15, warmup=5) if has_classes else Schedule(count, 0.07, warmup=10)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from ..nn.field import sharing_field_values
 from ..posteriors.exact import require_dense_memory
 from ..posteriors.neighborhoods import Neighborhoods, distinct, gather
 
-DENSE_SWEEPS, MAX_SWEEPS = 3, 40  # over all rows, and on neighbours over those that have not settled
+DENSE_SWEEPS, MAX_SWEEPS = 1, 40  # over all rows, and on neighbours over those that have not settled
 SETTLED = 0.1  # a site has converged if its row's posterior mean moves by fewer standard deviations than this
 NUM_NEAREST = 4
 CHUNK_ROWS = 512
