@@ -285,14 +285,14 @@ def stratified(device: str) -> dict[str, Any]:
 
 
 def blocks(device: str) -> dict[str, Any]:
-    """A step on 12 blocks of 64 among 25,000 rows, beside as many Cholesky factorizations with their gradient."""
+    """A step on 10 blocks of 64 among 25,000 rows, beside as many Cholesky factorizations with their gradient."""
     x, y = (part.double() for part in rows(25_000, device))
 
     def contestant(model: Any) -> Work:
         initialize_from_data(model.to(x), x, y)
-        return step(BlockMarginalLogLikelihood(model.likelihood, model, block_size=64, num_blocks=12), model)
+        return step(BlockMarginalLogLikelihood(model.likelihood, model, block_size=64, num_blocks=10), model)
 
-    root = torch.randn(12, 64, 128).to(x)
+    root = torch.randn(10, 64, 128).to(x)
     matrices, matern = (root @ root.mT).requires_grad_(), ScaleKernel(MaternKernel(ard_num_dims=DIMS))
     return race(
         device,

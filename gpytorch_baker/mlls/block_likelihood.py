@@ -19,7 +19,7 @@ from ..linalg.vecchia import conditionals
 from .blocks import RandomBlocks
 from .training_rows import Blocks, TrainingRows
 
-BLOCKS, SITE_BLOCKS = (64, 768), (128, 512)  # the rows in a block, and in all blocks of a step
+BLOCKS, SITE_BLOCKS = (64, 640), (128, 512)  # the rows in a block, and in all blocks of a step
 MAX_ONE_BLOCK = 400  # of up to this many rows, the exact likelihood is quicker, since it takes fewer steps
 
 
@@ -34,10 +34,10 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
     .. math:: \frac{1}{|I|} \sum_{i \in I} \log p\big(y_i \mid y_{B(i)}\big) + \frac{\log p(\theta) - KL}{n}
 
     The inner half of a block is a cell of a random partition of the rows, and the outer half lies around it.
-    :math:`I` holds the inner rows, and :math:`B(i)` the rows of its block that come before :math:`i`. As in Vecchia's approximation
-    each term is a conditional density of the model, and here one factorization gives many. With one block of all rows
-    it is the exact marginal likelihood. With smaller ones its optimum estimates the same parameters, but its value is
-    lower, so compare models by it only on the same rows and block size.
+    :math:`I` holds the inner rows, and :math:`B(i)` the rows of its block that come before :math:`i`. As in Vecchia's
+    approximation each term is a conditional density of the model, and here one factorization gives many. With one block
+    of all rows it is the exact marginal likelihood. With smaller ones its optimum estimates the same parameters, but
+    its value is lower, so compare models by it only on the same rows and block size.
 
     Call it with no arguments; each call takes fresh blocks. The result has the batch shape of the targets, and in its
     sum a prior or a KL that the members share counts once. There are no second derivatives.
@@ -47,7 +47,7 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
 
     :param block_size: Default: all rows if they are at most 400, and else 64, or with sites 128. A kernel with only
         finitely many features has no near rows, and takes 400 random ones.
-    :param num_blocks: For each call. Default: up to 12, or with sites 4, which together hold no more than all rows.
+    :param num_blocks: For each call. Default: up to 10, or with sites 4, which together hold no more than all rows.
     :param variance_power: Weigh each row's gradient by this power of its predictive variance (the beta-NLL of Seitzer
         et al., 2022). Where that variance is learned, the rows that are predicted best would outweigh the others, whose
         mean would suffer. It leaves the value as it is, and does not apply to one block or to sites.

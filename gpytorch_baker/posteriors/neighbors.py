@@ -20,7 +20,7 @@ from .global_terms import Split
 from .neighborhoods import CHUNK_ROWS, Neighborhoods, RowPrior, Transient, distinct, gather
 from .posterior import Posterior
 
-CHUNK_ENTRIES = 2**17  # of the small covariance matrices together, so that they stay in the processor's cache
+CHUNK_ENTRIES = 2**18  # of the small covariance matrices together, so that they stay in the processor's cache
 MAX_JOINT_ROWS = 3072
 
 ResultT = TypeVar("ResultT")

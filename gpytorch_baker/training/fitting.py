@@ -30,7 +30,9 @@ from .descent import Schedule, descend
 from .sweeps import settle_sites
 
 VARIANCE_POWER = 1 / 3
+MAX_STEPS = 520
 NETWORK_SHARE = 0.1  # of the learning rate, for parameters that belong to no GPyTorch module
+GAIN_SHARE = 2.0  # a field's gains start at zero, and have the furthest to go
 
 
 def fit(
@@ -44,7 +46,7 @@ def fit(
     verbose: bool = False,
     callback: Callable[[int, Tensor], None] | None = None,
 ) -> ModuleT:
-    """Start a model from its training data, and maximize its marginal likelihood. It is returned in eval mode.
+    r"""Start a model from its training data, and maximize its marginal likelihood. It is returned in eval mode.
 
     The objective is :class:`~gpytorch_baker.mlls.BlockMarginalLogLikelihood`, which is exact for few rows. A model
     with a solver of its own (a grid, inducing points, finitely many features), with batch norm or with missing targets
@@ -52,9 +54,11 @@ def fit(
     that fails, it goes back and continues at half the rate. After Ctrl-C the model can predict.
 
     :param model: Any ``ExactGP``, such as a :class:`~gpytorch_baker.models.FieldGP`, or an ``IndependentModelList``.
-    :param num_steps: By default from 80 for few rows to 600 for many.
+    :param num_steps: Default: 80 on one block, 150 with another solver, and on blocks :math:`24 \sqrt[3]{n}`, at most
+        520. Classes take 50 on one block, and a third of those on blocks.
     :param max_steps: A limit on the default.
-    :param learning_rate: The largest rate. The weights of a plain torch network get a tenth of it.
+    :param learning_rate: The largest rate, by default 0.07 to 0.15. The weights of a plain torch network get a tenth of
+        it, and the gains of a field twice as much.
     :param batch_size: How many rows a step on blocks scores.
     :param start: Whether to call :func:`~gpytorch_baker.initialize_from_data` first. With False, training goes on from
         the model's parameters. Those with ``requires_grad=False`` stay in either case.
@@ -142,10 +146,10 @@ def schedule_of(mll: ExactMarginalLogLikelihood) -> Schedule:
     """More rows can teach a model more, and labels less than numbers. Blocks give noisier steps than all rows do."""
     if not isinstance(mll, BlockMarginalLogLikelihood):
         return Schedule(150, 0.1)
-    if mll.is_exact:
-        return Schedule(80, 0.15)
-    count = min(round(50 * mll.rows.size**0.25), 600)
     has_classes = isinstance(mll.likelihood, GaussianSites) and mll.likelihood.has_classes
+    if mll.is_exact:
+        return Schedule(50 if has_classes else 80, 0.15)
+    count = min(round(24 * mll.rows.size ** (1 / 3)), MAX_STEPS)
     return Schedule(count // 3, 0.15, warmup=5) if has_classes else Schedule(count, 0.07, warmup=10)
 
 
@@ -172,6 +176,8 @@ def _groups(model: nn.Module) -> list[dict[str, Any]]:
         for parameter in module.parameters(recurse=False)
         if parameter.requires_grad
     }
+    gains = (module.gain for module in model.modules() if isinstance(module, BaKerField))
+    shares |= {gain: GAIN_SHARE for gain in gains if gain in shares}
     return [{"params": [p for p in shares if shares[p] == share], "share": share} for share in set(shares.values())]
 
 
