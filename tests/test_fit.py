@@ -147,7 +147,9 @@ def test_sites_give_the_classes_and_the_counts(max_exact_rows):
 
     sites = GaussianSites(Poisson(), torch.poisson((2 + x[:, 0].sin()).exp()))
     model = fit(FieldGP(x, sites.targets, sites, max_exact_rows=max_exact_rows), num_steps=40)
-    assert (predict(model, new).observed_mean.log() - 2 - new[:, 0].sin()).abs().mean() < 0.1
+    found = predict(model, new)
+    assert found.stddev.mean() < 0.37 / 3  # one count alone gives its log rate to about 0.37
+    assert ((found.mean - 2 - new[:, 0].sin()) / found.stddev).square().mean() < 2**2
 
 
 @pytest.mark.slow
