@@ -6,7 +6,7 @@ estimator takes these keyword arguments beside its own:
 :kl_weight: The factor on the KL of the BaKer frequencies, as for a kernel. ``"auto"`` lowers it while that improves
     the loss on validation rows. Below 1, the posterior is tempered.
 :learning_rate, batch_size: None leaves them to the model.
-:max_steps: The most steps for each KL weight, and for the last stage. Training stops earlier once it has converged.
+:max_steps: The most steps for each KL weight, and for the last stage. Without it, the model chooses.
 :num_draws: How many draws a prediction averages. On the neighbour route, None uses the medians of the weights.
 :device: Where to train and predict.
 :verbose: Show a progress bar.

@@ -197,11 +197,8 @@ def _class_likelihood(num_classes: int) -> Likelihood | None:
 class BaKerGPRegressor(Regressor, _GP):
     r"""A GP regressor whose kernel is stationary unless the data ask for more.
 
-    .. math:: k(x, x') = \sum_j e^{a_j(x)} \, k_j(x + u(x), x' + u(x')) \, e^{a_j(x')}
-
-    The :math:`k_j` are a Matern 5/2 and a Matern 1/2 kernel. One :class:`~gpytorch_baker.nn.BaKerField` gives the warp
-    :math:`u`, the log amplitudes :math:`a_j`, the log of the noise, and a term of the mean. On the variational route
-    there is only the warp. Where an input is time, a trend and the seasons are added.
+    It encodes the columns, and fits a :class:`~gpytorch_baker.models.FieldGP`. On the variational route the model has
+    only a warp. Where an input is time, a trend and the seasons are added.
     :mod:`gpytorch_baker.estimators` describes the other parameters.
 
     :param kernel: Your own, for standardized columns. It is copied, gets a ``ScaleKernel`` if it has none, and gets
@@ -279,7 +276,7 @@ class BaKerGPRegressor(Regressor, _GP):
 class BaKerGPClassifier(Classifier, _GP):
     r"""A GP classifier with :math:`p(y = 1 \mid f) = \Phi(f)`, or for more classes the multinomial probit.
 
-    The kernel is a warped Matern 5/2, on a learned monotone map of each column. It is fitted by expectation
+    The kernel is a :class:`~gpytorch_baker.kernels.ClassifierKernel`. It is fitted by expectation
     propagation, beyond 3,000 rows on nearest neighbours, and ``model_`` is the equivalent regression. On the
     variational route each of several classes is set against the rest. The parameters are those of
     :class:`BaKerGPRegressor`, with ``class_weight`` for ``repeated_rows`` and ``likelihood``.
