@@ -73,8 +73,26 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_it_trains_any_exact_gp(name):
-    model = fit(MODELS[name](*toy(250)), num_steps=60)
+    model = fit(MODELS[name](*toy(420)), num_steps=60)
     assert rmse(model, torch.randn(100, 2).clamp(-2, 2)) < 0.2  # the function's deviation is 0.7
+
+
+class Hadamard(gpytorch.models.ExactGP):
+    def __init__(self, x, tasks, y):
+        super().__init__((x, tasks), y, likelihoods.GaussianLikelihood())
+        self.kernel, self.task_kernel = stock.RBFKernel(), stock.IndexKernel(2)
+
+    def forward(self, x, tasks):
+        return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], self.kernel(x).mul(self.task_kernel(tasks)))
+
+
+def test_it_trains_on_task_numbers_and_on_dirichlet_targets():
+    (x, y), tasks, new = toy(450), torch.randint(2, (450, 1)), torch.randn(50, 2).clamp(-1.5, 1.5)
+    truth, two = (2 * new[:, 0]).sin(), torch.Size([2])
+    assert (fit(Hadamard(x, tasks, y), num_steps=20)(new, tasks[:50]).mean - truth).abs().mean() < 0.1
+    likelihood = likelihoods.DirichletClassificationLikelihood((y > 0).long(), learn_additional_noise=True)
+    model = Exact(x, likelihood.transformed_targets, stock.ScaleKernel(stock.RBFKernel(batch_shape=two)), likelihood)
+    assert (fit(model, num_steps=20)(new).mean.argmax(0) == (truth > 0)).float().mean() > 0.85
 
 
 def test_it_trains_the_members_of_a_list_and_refuses_a_variational_gp():
@@ -138,7 +156,7 @@ def test_bad_rows_say_what_to_do(arguments, message):
 
 @pytest.mark.parametrize("max_exact_rows", [0, 3000])
 def test_sites_give_the_classes_and_the_counts(max_exact_rows):
-    x, new = torch.randn(250, 2).double(), torch.randn(300, 2).double().clamp(-1.5, 1.5)
+    x, new = torch.randn(420, 2).double(), torch.randn(300, 2).double().clamp(-1.5, 1.5)
     edges = torch.tensor([-0.5, 0.5]).double()
     sites = GaussianSites(MultinomialProbitLikelihood(), torch.bucketize(x[:, 0].contiguous(), edges), dtype=x.dtype)
     model = NearestNeighborGP(x, sites.targets, sites, ClassifierKernel(x), max_exact_rows=max_exact_rows)

@@ -183,6 +183,8 @@ def row_noise(likelihood: Any, inputs: Sequence[Tensor], shape: Sequence[int], k
         zeros = inputs[0].new_zeros(1, 1, likelihood.num_tasks)
         shared: Any = observation_model(likelihood, Moments(zeros, zeros))
         return shared.noise[0].diagonal().unsqueeze(-1).expand(shape)
+    if isinstance(likelihood, likelihoods.DirichletClassificationLikelihood):  # whose observations are classes
+        return (known + likelihood.second_noise).expand(shape)
     zeros, options = inputs[0].new_zeros(1, *shape, 1), {} if known is None else {"noise": known}
     observations: Any = observation_model(likelihood, Moments(zeros, zeros), inputs, **options)
     return observations.noise[..., 0, 0].expand(shape)

@@ -106,7 +106,8 @@ class TrainingRows:
             if (found := self._kernel_at(inputs)) is not None:
                 parts = [stationary_inputs(*found[:2], are_active=True)]
             else:
-                parts = [x / location_and_spread(whole)[1] for x, whole in zip(inputs, self.inputs, strict=True)]
+                spreads = (location_and_spread(whole.double())[1] for whole in self.inputs)  # some may be task numbers
+                parts = [x / spread for x, spread in zip(inputs, spreads, strict=True)]
         return check_tensor("The kernel", torch.cat([part.movedim(-2, 0).flatten(1) for part in parts], 1))
 
     def blocks(self, index: Tensor) -> Blocks:
