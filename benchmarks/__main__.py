@@ -20,8 +20,6 @@ BENCHMARKS = {
     "figure1": "how random frequencies leave local minima",
     "gradients": "the variance of the gradient estimators",
     "basics": "BaKerKernel on airfoil and on a season, and DKL-BN on odd against even digits",
-    "networks": "a default BaKerNet against DSKN",
-    "dklbn": "DKL-BN on ten classes of images",
 }
 
 if __name__ == "__main__":

@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Callable
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch import kernels as stock
 from linear_operator.utils.errors import NanError, NotPSDError
+from scipy import stats
 from torch import Tensor
 
 from gpytorch_baker import initialize_from_data, predict
@@ -15,7 +17,8 @@ from gpytorch_baker.kernels import BaKerKernel, DeepBaKerKernel, ExpectedBaKerKe
 
 from . import command, data
 from .gps import MANY_PAIRS, MANY_PAIRS_SCHEDULE, ExactGP
-from .store import Cell
+from .report import table
+from .store import Cell, Store
 from .training import maximize
 
 NOISE = 0.1
@@ -121,9 +124,36 @@ def cells(task: str, name: str) -> list[Cell]:
     return [Cell("series", "/".join(map(str, each.values())), run, each) for each in settings]
 
 
-if __name__ == "__main__":
-    from .series_report import report
+def report(store: Store) -> str:
+    """Bold is a lower score than RBF's and than Matern's, each by a two-sided paired t-test at 0.05."""
 
+    def scores(task: str, name: str, metric: str) -> np.ndarray:
+        return np.array([result[metric] for result in store.results(cells(task, name))])
+
+    def entry(task: str, name: str, metric: str) -> str:
+        values, *rivals = (scores(task, each, metric) for each in (name, "RBF", "Matern"))
+        good = values[np.isfinite(values)]
+        if len(values) < NUM_SEEDS or len(good) < 2:
+            return ""
+        text = f"{good.mean():.3f} ({stats.sem(good):.3f})"
+        if len(good) < len(values):
+            return f"{text} [{len(values) - len(good)} failed]"
+        beats = (
+            len(rival) == len(values) and values.mean() < rival.mean() and stats.ttest_rel(values, rival).pvalue < 0.05
+            for rival in rivals
+        )
+        return f"**{text}**" if all(beats) else text
+
+    return "\n\n".join(
+        table(
+            [metric.upper(), *TASKS],
+            [[name, *(entry(task, name, metric) for task in TASKS)] for name in KERNELS],
+        )
+        for metric in ("nll", "rmse")
+    )
+
+
+if __name__ == "__main__":
     parser = command.parser_for(__doc__, ["scores"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=KERNELS)

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import warnings
+from pathlib import Path
 
 import gpytorch
 import pytest
@@ -140,6 +141,15 @@ def skip_failed_download(message):
     """Skip the test, or fail it where the network is required."""
     is_required = os.environ.get("CI") or os.environ.get("GPYTORCH_BAKER_REQUIRE_NETWORK")
     (pytest.fail if is_required else pytest.skip)(message)
+
+
+def documented_programs(root=Path(__file__).parents[1]):
+    """For each page that has Python code, all of it as one program."""
+    pages = [*sorted(root.glob("*.md")), *sorted(root.glob("docs/*.md"))]
+    blocks = {
+        page.stem: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL) for page in pages
+    }
+    return {name: "\n".join(code) for name, code in blocks.items() if code}
 
 
 def require_python_for(code):

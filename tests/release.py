@@ -1,13 +1,10 @@
-"""Records what a release stores and offers, for ``test_release.py`` to hold every later one to.
+"""Records what a release stores and documents, for ``test_release.py`` to hold every later one to.
 
 At a release, run ``python -m tests.release``. It writes ``tests/stored/VERSION/``, which is never rewritten.
 Models are kept in float64, so that their predictions can be compared closely on any CPU.
 """
 
-import importlib
-import inspect
 import io
-import json
 import lzma
 import pickle
 import warnings
@@ -28,6 +25,7 @@ from gpytorch_baker.nn import BatchNormExtractor
 
 from .cases import CASES
 from .cases.common import baker, exact, svgp, variational
+from .helpers import documented_programs
 
 STORED = Path(__file__).parent / "stored"
 X = torch.linspace(-1, 1, 8, dtype=torch.float64).view(4, 2)
@@ -50,19 +48,6 @@ MODELS = {
     "exact, linear + baker": lambda: exact(stock.LinearKernel() + baker()),
     "exact, baker + linear": lambda: exact(baker() + stock.LinearKernel()),
     "exact, grid": lambda: exact(stock.GridInterpolationKernel(stock.RBFKernel(), 6, 2, [(-4, 4)] * 2)),
-}
-PACKAGES = ("", ".botorch", ".bridge", ".copulas", ".draws", ".estimators", ".kernels", ".likelihoods", ".mlls")
-PACKAGES += (".models", ".nn", ".posteriors", ".variational")
-OTHER_NAMES = {  # public, but in no __all__ of those
-    "distributed": ("parallelize", "synchronize"),
-    "initialization": ("initialize_from_data",),
-    "kernels.bridged_kernel": ("BridgedKernel", "take_kernel_keywords"),
-    "kernels.feature_kernel": ("FeatureKernel", "fourier_features"),
-    "nn.backbone_extractor": ("BackboneExtractor",),
-    "operators": ("FeatureOperator", "WoodburyOperator"),
-    "plots": [f"plot_{name}" for name in ("copula", "covariance", "field", "frequencies", "prediction", "reliability")],
-    "settings": ("BaKerWarning", "auto_redraw"),
-    "spectra": ("Spectrum",),
 }
 
 
@@ -252,31 +237,6 @@ def earlier_mixtures():
         yield name, [prediction.draw_means, prediction.draw_variances]
 
 
-def parameters(member):
-    """``[name, kind, default]`` for each parameter of a function or class; None for anything else."""
-    try:
-        listed = inspect.signature(member).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    plain = (type(None), bool, int, float, str, tuple)
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default) if isinstance(p.default, plain) else ""]
-        for p in listed
-    ]
-
-
-def signatures():
-    """Every public function and class, and the public members that this package gives the classes."""
-    names = {f"gpytorch_baker{p}": importlib.import_module(f"gpytorch_baker{p}").__all__ for p in PACKAGES}
-    for module, listed in (names | {f"gpytorch_baker.{key}": value for key, value in OTHER_NAMES.items()}).items():
-        for name in listed:
-            value = getattr(importlib.import_module(module), name)
-            yield f"{module}:{name}", parameters(value)
-            own = [cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("gpytorch_baker")]
-            for member in sorted({key for cls in own for key in vars(cls) if not key.startswith(("_", "set_"))}):
-                yield f"{module}:{name}.{member}", parameters(getattr(value, member))
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
@@ -292,5 +252,6 @@ if __name__ == "__main__":
     }
     (folder / "records.pkl.xz").write_bytes(lzma.compress(pickle.dumps(records)))
     (folder / "served.pkl.xz").write_bytes(lzma.compress(pickle.dumps(dict(served_estimators()))))
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures())
-    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    (folder / "programs").mkdir()
+    for name, code in documented_programs().items():
+        (folder / "programs" / f"{name}.txt").write_text(code, encoding="utf-8")

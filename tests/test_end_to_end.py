@@ -14,7 +14,7 @@ from benchmarks import basics, data, gps
 from gpytorch_baker import predict
 from gpytorch_baker.kernels import BaKerKernel
 
-from .helpers import our_warnings, require_data, require_python_for
+from .helpers import documented_programs, our_warnings, require_data, require_python_for
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,20 +30,14 @@ def test_the_demo_shows_the_advantage_and_prints_no_warning(tmp_path):
     assert dklbn[0] > 0.9 and dklbn[2] > max(stock_deep[2], 0.9)
 
 
-PAGES = [
-    page
-    for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text(encoding="utf-8")
-]
+PROGRAMS = documented_programs()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs_without_warnings(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", PROGRAMS.values(), ids=PROGRAMS)
+def test_the_code_in_the_docs_runs_without_warnings(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    require_python_for(
-        code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
-    )
+    require_python_for(code)
     with our_warnings() as messages:
         exec(code, {"__name__": "docs"})
     assert messages == []

@@ -97,12 +97,11 @@ def test_the_defaults_learn_and_are_calibrated(kind):
 
 
 @pytest.mark.parametrize("kind", [DKLBNRegressor, DKLBNClassifier])
-def test_a_kl_weight_without_frequencies_is_taken_for_beta_as_in_release_0_2(kind):
+def test_beta_weighs_the_kl_of_the_gp(kind):
     x, y = table(kind)
-    with pytest.warns(FutureWarning, match="Pass beta"):
-        old = quick(kind, 5, kl_weight=0.1, beta=None).fit(x, y)
-    assert_array_equal(outputs(old, x), outputs(quick(kind, 5, beta=0.1).fit(x, y), x))
-    assert not np.allclose(outputs(old, x), outputs(quick(kind, 5, beta=1.0).fit(x, y), x))
+    default, one, tenth = (outputs(quick(kind, 5, beta=beta).fit(x, y), x) for beta in (None, 1.0, 0.1))
+    assert_array_equal(default, one)
+    assert not np.allclose(one, tenth)
 
 
 @pytest.mark.slow

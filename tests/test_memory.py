@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import gpytorch
 import pytest
@@ -48,6 +49,14 @@ def test_a_draw_at_a_time_with_missing_targets_and_a_streaming_member():
         with settings.max_frozen_bytes(0):
             lean = freeze(model, num_draws=2)
     assert_close(lean(x), kept(x))
+
+
+@pytest.mark.parametrize("limit", ["max", "2000000"])
+def test_a_containers_limit_counts(limit, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{limit}\n", encoding="ascii")
+    monkeypatch.setattr("gpytorch_baker._utils.memory.LIMIT_FILES", [tmp_path / "absent", tmp_path / "memory.max"])
+    with nullcontext() if limit == "max" else pytest.raises(RuntimeError, match="GB of memory"):
+        freeze(Exact(*toy(400), RBFKernel()))  # it needs 5 MB
 
 
 UNDER_A_CAP = """

@@ -1,10 +1,8 @@
-"""What each release stored opens with the same predictions, and what it offered is still there."""
+"""What each release stored opens with the same predictions, and the programs of its manual run."""
 
 import io
-import json
 import lzma
 import pickle
-import pkgutil
 
 import pandas as pd
 import pytest
@@ -15,7 +13,7 @@ from gpytorch_baker import freeze, predict
 
 from . import release
 from .cases import CASES
-from .helpers import our_warnings, train
+from .helpers import our_warnings, require_python_for, train
 from .release import MODELS, STORED, X, in_float64, mixture
 
 FOLDERS = sorted(path.parent for path in STORED.glob("*/records.pkl.xz"))
@@ -123,41 +121,11 @@ def test_a_botorch_model(name, record):
         assert_same(release.surrogate_mixture(each_copy), expected)
 
 
-def accepts_the_calls_of(new, old):
-    """Whether each old parameter keeps its name, place and default, and each new one is optional."""
-    by_name = {name: (kind, default) for name, kind, default in new}
-    positional = [[name for name, kind, _ in listed if kind.startswith("POSITIONAL")] for listed in (old, new)]
-    added = [(kind, default) for name, kind, default in new if name not in {entry[0] for entry in old}]
-    return (
-        positional[1][: len(positional[0])] == positional[0]
-        and all(kind in {entry[1] for entry in new} for _, kind, _ in old if kind.startswith("VAR"))
-        and all(name in by_name for name, kind, _ in old if not kind.startswith("VAR"))
-        and all(by_name[name][1] == default for name, _, default in old if default is not None)
-        and all(kind.startswith("VAR") or default is not None for kind, default in added)
-    )
-
-
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-@pytest.mark.parametrize("part", ["core", "botorch"])
-def test_every_public_call_is_still_accepted(folder, part):
-    if part == "botorch":
-        pytest.importorskip("botorch")
-    recorded = json.loads((folder / "signatures.json").read_text(encoding="utf-8"))
-    recorded = {name: old for name, old in recorded.items() if ("botorch" in name) == (part == "botorch")}
-    current = {name: release.parameters(pkgutil.resolve_name(name)) for name in recorded}
-    assert [name for name, old in recorded.items() if old and not accepts_the_calls_of(current[name], old)] == []
-
-
-@pytest.mark.parametrize(
-    ("new", "is_accepted"),
-    [
-        (lambda a, b=1, c=2, *, d=None, e=3: None, True),
-        (lambda a, c=2, b=1, *, d=None: None, False),
-        (lambda a, b=2, *, d=None: None, False),
-        (lambda a, b=1: None, False),
-        (lambda a, b=1, *, d=None, e: None, False),
-    ],
-)
-def test_a_changed_signature_is_noticed(new, is_accepted):
-    old = release.parameters(lambda a, b=1, *, d=None: None)
-    assert accepts_the_calls_of(release.parameters(new), old) == is_accepted
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/programs/*.txt")), ids=lambda p: f"{p.parts[-3]}, {p.stem}")
+def test_the_code_of_its_manual_runs(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    require_python_for(code := path.read_text(encoding="utf-8"))
+    with our_warnings() as messages:
+        exec(code, {"__name__": "docs"})
+    assert messages == []

@@ -1,4 +1,4 @@
-"""Where the names of earlier releases are now. Pickles name classes and functions by module, and so do imports.
+"""Where the names of earlier releases are now. Pickles name classes and functions by module.
 
 A module that is gone gets a stand-in. One that is still there, and has lost a name, sets
 ``__getattr__ = former_names(__name__)``.
@@ -15,15 +15,10 @@ PACKAGE = "gpytorch_baker"
 
 # For each former module, the modules that now hold its names.
 MODULES = {
-    "_checks": ["_utils.checks"],
-    "_data": ["_utils.rows", "_utils.precision", "_utils.parameters", "_utils.seeds"],
-    "_host": ["_utils.host"],
     "_ledger": ["bridge.kl_term"],
     "_rows": ["_utils.chunks"],
-    "_structure": ["linalg.periodogram"],
     "estimators.dense": ["kernels.matern"],
     "estimators.kernels": ["kernels.priors"],
-    "nn.passengers": ["nn.inducing"],
     "normal_equations": ["linalg.normal_equations"],
     "operators": ["linalg.operators", "linalg.kernel_matrices"],
     "prediction.observations": ["likelihoods.observations", "likelihoods.gaussian", "likelihoods.classes"],
@@ -38,9 +33,6 @@ NAMES = {
     "bridge:_owed_kl": "bridge.kl_term:uncounted_kl",
     "estimators.extractors:Blur": "estimators.extractors:InputNoise",
     "estimators.extractors:Waves": "estimators.extractors:CosineFeatures",
-    "nn.passengers:Passengers": "nn.inducing:LeadingRowStatistics",
-    "prediction.frozen:freeze": "prediction.freezing:freeze",
-    "prediction.frozen:predict": "prediction.freezing:predict",
     "prediction.observations:Observations": "likelihoods.observations:Unobserved",
     "prediction.observations:Quadrature": "likelihoods.observations:ObservationModel",
     "prediction.posteriors:Posterior": "posteriors.model:ModelPosterior",

@@ -15,7 +15,7 @@ from ..copulas import Copula
 from ..draws import Draw, RandomModule
 from ..draws.sets import using_each
 from .distribution import KLTerms, PairDistribution
-from .kl_term import add_to_objectives, exclude_from_objective
+from .kl_term import add_to_objectives
 from .monitor import TrainingMonitor, refuse_unscored_gradient
 
 
@@ -179,10 +179,6 @@ class Bridge(PairDistribution, RandomModule):
         """In a copy to predict with, replace learned marginals by their medians, so that nothing is random."""
         if self.posterior == "full":
             self.posterior = "point"
-
-    def mark_kl_paid(self, paid: bool = True) -> None:
-        """Keep the KL out of the objective that is being evaluated, because the caller adds it."""
-        exclude_from_objective(self, paid)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_monitor" not in state:  # release 0.2

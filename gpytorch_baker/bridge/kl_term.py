@@ -140,10 +140,10 @@ def start_evaluation() -> None:
     _evaluation.note(None)
 
 
-def exclude_from_objective(bridge: nn.Module, is_counted: bool = True) -> None:
+def exclude_from_objective(bridge: nn.Module) -> None:
     """Note that the objective which is being evaluated has the KL of ``bridge`` already."""
     start_evaluation()
-    (_evaluation.counted.add if is_counted else _evaluation.counted.discard)(id(bridge))
+    _evaluation.counted.add(id(bridge))
 
 
 def uncounted_kl(bridge: Any) -> Tensor:

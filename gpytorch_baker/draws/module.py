@@ -143,10 +143,6 @@ class RandomModule(nn.Module):
         vars(replica)["_original"] = self
         return replica
 
-    def spend(self) -> None:
-        """:meth:`mark_used`, also from within a backward pass. This is its name in release 0.2."""
-        clock.watch(self, None)
-
     def train(self, mode: bool = True) -> Any:
         if not mode and not self._held:
             _evaluating.add(self)

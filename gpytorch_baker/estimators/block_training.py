@@ -68,12 +68,12 @@ class BlockLearner(Learner):
         model.set_train_data(rows.x, y, strict=False)
         return learner
 
-    def fit(self, verbose: bool = False, callback: Callable[[int, Tensor], None] | None = None, **options: Any) -> None:
+    def fit(self, callback: Callable[[int, Tensor], None] | None = None, **options: Any) -> None:
         """The fitted model is a plain regression, also on sites."""
         model, cap = self.model, self.max_steps and 2 * self.max_steps  # for each half of the schedule
         options |= {"learning_rate": self.learning_rate, "batch_size": self.batch_size, "max_steps": cap}
         try:
-            fit(model, **options, start=not self.is_started, verbose=verbose, callback=callback)
+            fit(model, **options, start=not self.is_started, callback=callback)
         finally:
             self.is_started = True
             if isinstance(model.likelihood, GaussianSites):
@@ -94,10 +94,16 @@ class BlockTraining(Training):
 
     def _fitted(self, learner: Any, weight: float) -> Checkpoint:
         losses: list[Tensor] = []
+
+        def note(_: int, loss: Tensor) -> None:
+            losses.append(loss)
+            self._bar.update()
+
         self.learner = learner
+        self._bar.set_description(f"kl_weight {weight:.3g}", refresh=False)
         learner.set_kl_weight(weight)
         try:
-            learner.fit(self._verbose, lambda _, loss: losses.append(loss))
+            learner.fit(note)
         finally:
             self.steps += len(losses)
             self.losses += [torch.stack(losses[i : i + PERIOD]).mean().item() for i in range(0, len(losses), PERIOD)]

@@ -1,7 +1,6 @@
 """What the two DKL-BN estimators share: reading their inputs, choosing their head, and their novelty score."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -207,22 +206,8 @@ class DKLBNEstimator(Estimator):
             del layer.initialize_from_inputs
         model.base_strategy.jitter_val = JITTER
         learner = DeepKernel(model, likelihood.float(), rows, rate)
-        learner.beta = self._beta(learner)
+        learner.beta = 1.0 if self.beta is None else check_kl_weight(self.beta, "beta")
         return learner
-
-    def _beta(self, learner: Learner) -> float:
-        if self.beta is not None:
-            return check_kl_weight(self.beta, "beta")
-        if isinstance(self.kl_weight, str) or self.kl_weight == 1 or learner.has_frequency_kl:
-            return 1.0
-        beta = check_kl_weight(self.kl_weight)
-        warnings.warn(
-            "kl_weight is the factor on the KL of BaKer frequencies, and this model has none. So it is taken for beta, "
-            "the factor on the KL of the GP. Pass beta instead.",
-            FutureWarning,
-            stacklevel=2,
-        )
-        return beta
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"beta": None} | state)  # release 0.2 had none

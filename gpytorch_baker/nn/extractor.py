@@ -268,14 +268,12 @@ class BatchNormExtractor(RandomModule):
     def row_dim(self, x: Tensor) -> int:
         return len(self.leading_shape(x)) - 1
 
-    def forward(self, x: Tensor, passengers: Tensor | None = None, *, inducing_inputs: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, inducing_inputs: Tensor | None = None) -> Any:
         """Map ``... x n x input_shape`` to ``... x n x num_features``.
 
         :param inducing_inputs: More inputs, which go through the network in the same pass but do not enter its
             statistics. Their features are then returned too, as the second of a pair.
-        :param passengers: The same, under its name in release 0.2.
         """
-        inducing_inputs = passengers if inducing_inputs is None else inducing_inputs
         rows = self._rows(x)
         num_rows = rows.size(0)  # len would fix the batch size of an exported graph
         joined = rows if inducing_inputs is None else torch.cat([rows, self._rows(inducing_inputs)])

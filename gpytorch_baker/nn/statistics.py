@@ -210,7 +210,7 @@ class _Recorder:
                 layer.register_forward_pre_hook(self._record)
 
     def _start(self, extractor: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
-        inducing = args[1] if len(args) > 1 else kwargs.get("inducing_inputs", kwargs.get("passengers"))
+        inducing = args[1] if len(args) > 1 else kwargs.get("inducing_inputs")
         if not self.has_run:
             is_direct = args and any(args[0].data_ptr() == x.data_ptr() for x in self.model_inputs)
             self.earlier = sorted(set(self.finished))

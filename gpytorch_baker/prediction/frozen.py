@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader
 from .._utils.checks import check_count, check_option, check_tensor
 from .._utils.host import GaussianLikelihoodBase, is_traced
 from .._utils.memory import MATRIX_BYTES, require_memory
-from .._utils.moved import former_names
 from .._utils.precision import full_precision
 from .._utils.rows import Inputs, as_inputs, loader_inputs, row_dim
 from ..export.moments import exported_moments, exported_observations
@@ -29,8 +28,6 @@ from ..posteriors import Posterior
 from ..posteriors.recomputed import RecomputedPosterior
 from .paths import SamplePaths
 from .prediction import Prediction
-
-__getattr__ = former_names(__name__)
 
 DEFAULT_BATCH_SIZE = 512
 HEAD_BATCH_SIZE = 1024
