@@ -24,13 +24,13 @@ class Outputs(NamedTuple):
 
 
 def with_unknowns(
-    model: Callable[[Tensor], Outputs], encoding: Encoding, values: Tensor, features: Tensor, is_regression: bool
+    model: Callable[[Tensor], Outputs], encoding: Encoding, values: Tensor, features: Tensor, widens: bool
 ) -> Outputs:
     """``model(features)``, widened at the rows where some of the ``values`` are unknown.
 
     Where training had too few gaps in a column to learn what they mean, the outputs are averaged over its donors, and
-    the variance between those is added. Where it had enough, the model's own outputs stand, but a regression is made at
-    least as wide as that average.
+    the variance between those is added. Where it had enough, the model's own outputs stand, but if it ``widens``, as a
+    regression does, they are made at least as wide as that average.
     """
     outputs, is_unknown = model(features), encoding.is_unknown(values)
     is_learned = torch.isin(encoding.source, torch.tensor(encoding.learned_gaps, dtype=torch.long))
@@ -53,7 +53,7 @@ def with_unknowns(
 
     if not is_traced(values) or set(encoding.has_gaps) - set(encoding.learned_gaps):
         outputs = where_drawn(is_unknown & ~is_learned, (is_unknown & ~is_learned).any(1))
-    if is_regression and encoding.learned_gaps:
+    if widens and encoding.learned_gaps:
         lacking = where_drawn(is_unknown, (is_unknown & is_learned).any(1)).total_variance - outputs.total_variance
         outputs = outputs._replace(variance=outputs.variance + lacking.clamp_min(0))
     return outputs

@@ -232,7 +232,7 @@ class Predictor:
         model = functools.partial(self.outputs, run)
         if self.inputs is None or not (self.inputs.has_gaps if is_traced(x) else x.isnan().any()):
             return model(features)
-        return with_unknowns(model, self.inputs, x, features, is_regression=self.targets is not None)
+        return with_unknowns(model, self.inputs, x, features, widens=self.targets is not None)
 
     def distribution(self, run: Callable[[Tensor], Prediction], x: Tensor) -> Prediction:
         outputs = self._outputs_at(lambda rows: self._read(run(rows)), x, self.features(x))
@@ -261,12 +261,18 @@ class Predictor:
     @torch.no_grad()
     def mean(self, x: np.ndarray) -> Tensor:
         """A regression's ``observed_mean``. Where that does not depend on the variances, they are not computed."""
-        is_latent = self.likelihood is None and not self.takes_log and self.inputs is not None and not np.isnan(x).any()
+        is_latent = self.likelihood is None and not self.takes_log and self.inputs is not None
         if not is_latent or (stacked := self.stacked) is None:
             return self.predict([x]).observed_mean
-        assert self.targets is not None
-        center, scale = map(torch.tensor, self.targets[:2])
-        return (center + scale * stacked.mean(self.features(self.tensor(x)))).squeeze(-1)
+        assert self.targets is not None and self.inputs is not None
+
+        def means_only(features: Tensor) -> Outputs:
+            mean = stacked.mean(features).unsqueeze(0)
+            return Outputs(mean, torch.zeros_like(mean), torch.zeros_like(mean))
+
+        features, (center, scale) = self.features(values := self.tensor(x)), map(torch.tensor, self.targets[:2])
+        outputs = with_unknowns(means_only, self.inputs, values, features, widens=False)
+        return (center + scale * outputs.mean[0]).squeeze(-1)
 
     @torch.no_grad()
     def covariance(self, x: np.ndarray) -> Tensor:

@@ -33,10 +33,11 @@ def _plain_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor)
 
 def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
     """In one product."""
-    first, second = (torch.linalg.vecdot(points, points).unsqueeze(-1) for points in (a, b))
-    return (
-        torch.cat([a, first, torch.ones_like(first)], -1) @ torch.cat([-2 * b, torch.ones_like(second), second], -1).mT
-    )
+    left = torch.cat([a, torch.linalg.vecdot(a, a).unsqueeze(-1), torch.ones_like(a[..., :1])], -1)
+    ones, squares = left[..., -1:], left[..., -2:-1]
+    if b is not a:
+        ones, squares = torch.ones_like(b[..., :1]), torch.linalg.vecdot(b, b).unsqueeze(-1)
+    return left @ torch.cat([-2 * b, ones, squares], -1).mT
 
 
 class _Matern(torch.autograd.Function):
@@ -53,7 +54,7 @@ class _Matern(torch.autograd.Function):
         squares.clamp_(1e-36, (1.7 * math.log(torch.finfo(a.dtype).eps)) ** 2)  # denormal numbers are slow
         inverse = squares.rsqrt()
         r = squares.mul_(inverse)
-        decay = torch.add(LOG2_E * log_a, r, alpha=-LOG2_E).add_((LOG2_E * log_b).mT).exp2_()
+        decay = torch.add(LOG2_E * log_a, r, alpha=-LOG2_E).add_(log_b.mT, alpha=LOG2_E).exp2_()
         if not any(ctx.needs_input_grad):
             return decay if nu == 0.5 else decay.addcmul_(decay, r if nu == 1.5 else r.addcmul_(r, r, value=1 / 3))
         if nu == 0.5:  # the slope times ctx.factor is -k'(r) / r, and 0 where the points coincide

@@ -142,7 +142,7 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
         densities = -0.5 * ((residual[inner] - shift).square() / variance + (2 * math.pi * variance).log())
         densities = densities if further is None else densities + further[inner]
         if self.variance_power and densities.requires_grad:
-            shares = (latent + own[inner]).detach() ** self.variance_power
+            shares = (latent.detach() + own.detach()[inner]) ** self.variance_power
             shares = shares / shares.mean((0, -1), keepdim=True)
             densities = torch.lerp(densities.detach(), densities, shares)
         return densities.sum((0, -1))

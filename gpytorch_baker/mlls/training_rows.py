@@ -114,21 +114,20 @@ class TrainingRows:
         """At the rows ``index``, ``B x k``."""
         if not self.has_terms:
             return Blocks(*map(torch.stack, zip(*map(self._whole_block, index), strict=True)))
-        rows, num_dims = index.flatten(), len(self.batch_shape) + 3
+        rows, num_batch_dims = index.flatten(), len(self.batch_shape)
 
-        def split(values: Tensor) -> Tensor:
-            if values.dim() == 2:
-                return values.view(len(index), *[1] * (num_dims - 3), index.size(1), -1)
-            return values.unflatten(-2, index.shape)[(None,) * (num_dims - values.dim() - 1)].movedim(-3, 0)
+        def split(values: Tensor, num_last: int = 1) -> Tensor:
+            """Put the blocks first. The rows lie before the ``num_last`` last dimensions."""
+            dim = values.dim() - 1 - num_last
+            if not dim:
+                return values.reshape(len(index), *[1] * num_batch_dims, index.size(1), *values.shape[1:])
+            return values.unflatten(dim, index.shape).movedim(dim, 0)[(slice(None), *[None] * (num_batch_dims - dim))]
 
         with sharing_field_values():
             mean, terms = self._terms(inputs := self._at(rows))
             noise = self._noise(inputs, rows)
         covariance = covariance_of_terms([term.map(split) for term in terms])
-        vectors = (mean[..., 0], noise, self.targets[..., rows])
-        mean, noise, targets = (
-            v.unflatten(-1, index.shape)[(None,) * (num_dims - v.dim() - 2)].movedim(-2, 0) for v in vectors
-        )
+        mean, noise, targets = (split(v, 0) for v in (mean.squeeze(-1), noise, self.targets[..., rows]))
         return Blocks(mean, covariance, noise, targets)
 
     def _noise(self, inputs: list[Tensor], rows: Tensor) -> Tensor:

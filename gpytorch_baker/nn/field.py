@@ -157,8 +157,8 @@ class BaKerField(gpytorch.Module):
         return values[id(self), id(x)][0]
 
     def _evaluate(self, x: Tensor) -> Tensor:
-        if self.center is not None and self.lengthscale is not None and self.initialized is not None:
-            x = (x - self.center) / self.lengthscale
+        if self.center is not None and self.raw_lengthscale is not None and self.initialized is not None:
+            x = (x - self.center) / self.raw_lengthscale.exp()
             if self.training and torch.is_grad_enabled() and not self._scale_is_checked and not x.is_meta:
                 self._scale_is_checked = True
                 if not self.initialized.all():
