@@ -169,6 +169,14 @@ def test_blocks_are_tight_and_score_the_fringe_as_often_as_the_centre():
     assert points[blocks].var(1).mean() < 0.6 * points.var()
 
 
+@pytest.mark.parametrize("n", [2000, 400_000])
+def test_some_blocks_reach_far_however_many_rows_there_are(n):
+    """Without such blocks, a fit to a million rows folded its warp, and had twice the error."""
+    points = torch.rand(n, 1).double()
+    spans = points[RandomBlocks(n, 200, 64, 32).take(points.__getitem__, points.device)].std(1) * 12**0.5
+    assert (spans > 0.01).double().mean() > 0.02 and spans.min() < 2 * 64 / n
+
+
 def test_the_rows_are_searched_rarely_and_by_a_tree_if_they_are_many(monkeypatch):
     monkeypatch.setattr(NeighborSearch, "_scan", lambda *_: pytest.fail("every row was compared with an anchor"))
     points, embedded = torch.randn(70_000, 6), []

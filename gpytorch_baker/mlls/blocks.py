@@ -13,7 +13,7 @@ from .._utils.seeds import new_seed
 from ..linalg.neighbors import NeighborSearch, Projection, random_cells, suits_scan
 
 MIN_STEPS_AHEAD, MAX_STEPS_AHEAD = 20, 200  # blocks are found at once for half as many steps as have been taken
-COARSENING = 0.5  # the mean number of times that the rows of a block are thinned by half
+MIN_HALVINGS, SPANNED_HALVINGS = 0.5, 8  # see `_halvings`
 CHUNK_ROWS = 2048
 
 
@@ -56,9 +56,7 @@ class RandomBlocks:
         projection = Projection(first, suits_scan(self.num_rows, first.shape[1]))
         points = np.concatenate([projection(chunk) for chunk in itertools.chain([first], chunks)])
         search, blocks = NeighborSearch(points, projection.slack), np.empty((total, self.size), dtype=np.int64)
-        halvings = (generator.geometric(1 / (1 + COARSENING), total) - 1).clip(
-            max=int(math.log2(len(points) / self.size))
-        )
+        halvings = _halvings(self.num_rows / self.size, total, generator)
         for times in np.unique(halvings).tolist():
             places, size = np.flatnonzero(halvings == times), len(points) >> times
             inner = random_cells(points[:size], len(places), self.num_inner, generator)
@@ -66,3 +64,14 @@ class RandomBlocks:
             ranks = (near[:, :, None] == inner[:, None]).any(2).argsort(1, kind="stable")
             blocks[places] = np.concatenate([np.take_along_axis(near, ranks[:, : -self.num_inner], 1), inner], 1)
         return order[blocks]
+
+
+def _halvings(ratio: float, count: int, generator: np.random.Generator) -> np.ndarray:
+    """For ``count`` blocks, how often the rows are thinned by half first. They are ``ratio`` times as many as a block.
+
+    The more rows there are, the further some blocks must reach. Tiny blocks alone leave a field free to fold the
+    inputs, since any draw of it is nearly constant within each.
+    """
+    depth = math.log2(ratio)
+    mean = max((depth - SPANNED_HALVINGS) / 2, MIN_HALVINGS)
+    return (generator.geometric(1 / (1 + mean), count) - 1).clip(max=int(depth))
