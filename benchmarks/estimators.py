@@ -187,7 +187,7 @@ def report(store: Store) -> str:
     rows.append(["Mean rank in NLL", *(f"{ranks[method]:.2f}" if method in ranks else "" for method in methods)])
     tables.append(table(["Accuracy / NLL", *methods], rows))
 
-    groups = [[time_cell(method, task, n) for n in SIZES] for method in OURS for task in (True, False)]
+    groups = [[time_cell(method, task, n) for n in SIZES] for method in OURS[1:] for task in (True, False)]
     rows = [
         [cells[0].name.split("/")[0], *(f"{r['seconds']:.0f} s / {r['score']:.3f}" for r in store.results(cells))]
         for cells in groups
@@ -198,6 +198,6 @@ def report(store: Store) -> str:
 if __name__ == "__main__":
     parts = {
         "scores": [score_cell(n, method, seed) for seed in range(NUM_SPLITS) for n in METHODS for method in METHODS[n]],
-        "times": [time_cell(method, task, n) for n in SIZES for method in OURS for task in (True, False)],
+        "times": [time_cell(method, task, n) for n in SIZES for method in OURS[1:] for task in (True, False)],
     }
     command.main(__doc__, parts, report, timings=["times"])

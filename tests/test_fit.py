@@ -125,6 +125,18 @@ def test_the_default_model_does_not_depend_on_the_units(num_dims):
     assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("has_classes", [False, True])
+def test_nor_does_it_on_the_unit_of_a_column_that_is_nearly_always_zero(has_classes):
+    x, y = toy(30_000, 3, torch.float64)
+    x[1:, 2], matrices = 0, []
+    for unit in (1.0, 1e-5):
+        torch.manual_seed(1)
+        rows, likelihood = x * x.new_tensor([1, 1, unit]), likelihoods.GaussianLikelihood().double()
+        model = NearestNeighborGP(rows, y, likelihood, ClassifierKernel(rows)) if has_classes else FieldGP(rows, y)
+        matrices.append(fit(model, num_steps=3).train().covar_module(rows[:6]).to_dense())
+    assert_close(*matrices, rtol=1e-3, atol=1e-4)
+
+
 def test_the_default_model_scores_as_the_estimator():
     (x, y), (new_x, new_y) = toy(150, dtype=torch.float64), toy(500, dtype=torch.float64)
     own, wrapped = predict(fit(FieldGP(x, y)), new_x), BaKerGPRegressor(random_state=0).fit(x, y)

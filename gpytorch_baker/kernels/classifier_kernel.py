@@ -3,7 +3,7 @@ from torch import Tensor
 
 from .._utils.checks import check_tensor
 from .monotone import MonotoneInputKernel
-from .priors import column_units, equalize_lengthscales, matern, scaled, warped
+from .priors import column_units, equalize_lengthscales, matern, scale_rare_columns, scaled, warped
 
 MAX_QUANTILE_ROWS = 4096
 FIRST_LOG_FACTOR, FIRST_LOG_VARIANCE = 0.7, 1.5  # confident classes need a long lengthscale and a large variance
@@ -33,4 +33,5 @@ class ClassifierKernel(MonotoneInputKernel):
 
     def finish_start(self) -> None:
         equalize_lengthscales(self, FIRST_LOG_FACTOR)
+        scale_rare_columns(self, self.base_kernel.center, self.base_kernel.log_units.exp())
         self.base_kernel.base_kernel.raw_outputscale.data.fill_(FIRST_LOG_VARIANCE)

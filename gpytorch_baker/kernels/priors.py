@@ -73,6 +73,20 @@ def equalize_lengthscales(kernel: Kernel, log_factor: float = 0.0) -> None:
             logs[:] = (logs - part.log_units).median(-1, keepdim=True).values + part.log_units + log_factor
 
 
+def scale_rare_columns(kernel: Kernel, center: Tensor, units: Tensor) -> Tensor:
+    """A start reads a sample, in which a column of rare values may be constant. There, let the warps use its unit.
+
+    :param center: The mean of that sample.
+    :return: The factor by which each column's scale has changed.
+    """
+    warps = [part for part in kernel.modules() if isinstance(part, WarpedBaKerKernel)]
+    stand_in = location_and_spread(center)[1]  # the spread that a constant column gets
+    factor = torch.where(warps[0].spread == stand_in, units / stand_in, 1)
+    for warp in warps:
+        warp.spread = warp.spread * factor
+    return factor
+
+
 def relative_logs(logs: Tensor) -> Tensor:
     return logs - logs.mean(-1, keepdim=True)
 

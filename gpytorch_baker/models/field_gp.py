@@ -14,7 +14,15 @@ from .._utils.checks import check_tensor
 from .._utils.parameters import location_and_spread
 from ..initialization.targets import starting_targets
 from ..kernels import ModulatedBaKerKernel, WarpedBaKerKernel
-from ..kernels.priors import column_units, equalize_lengthscales, lengthscale_prior, matern, relative_logs, scaled
+from ..kernels.priors import (
+    column_units,
+    equalize_lengthscales,
+    lengthscale_prior,
+    matern,
+    relative_logs,
+    scale_rare_columns,
+    scaled,
+)
 from ..likelihoods import HeteroskedasticLikelihood
 from ..nn.field import BaKerField, FieldPart, check_field
 from .nearest_neighbor_gp import NearestNeighborGP
@@ -138,6 +146,9 @@ class FieldGP(NearestNeighborGP):
 
     def finish_start(self) -> None:
         equalize_lengthscales(self.covar_module)
+        factor = scale_rare_columns(self.covar_module, self.field.center, column_units(self.train_inputs[0].detach()))
+        if self.field.raw_lengthscale.requires_grad:
+            self.field.raw_lengthscale.data.add_(factor.log())
 
     def default_draws(self) -> int:
         return default_draws(len(self.train_inputs[0])) if self.is_exact else 0
