@@ -183,6 +183,16 @@ def test_sites_give_the_classes_and_the_counts(max_exact_rows):
 
 
 @pytest.mark.slow
+def test_overdispersed_counts_at_few_distinct_inputs():
+    generator = np.random.default_rng(0)
+    x = generator.integers(4, size=(8000, 3)).astype(float)
+    rate = np.exp(0.4 * x[:, 0] + 0.3 * (x[:, 1] > 1))
+    model = BaKerGPRegressor(likelihood="negative_binomial", random_state=0)
+    model.fit(x, generator.negative_binomial(0.7, 0.7 / (0.7 + rate)))
+    assert np.abs(np.log(model.predict(x[:300]) / rate[:300])).mean() < 0.12  # the error of each input's own mean
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [100, 1000, 20_000])
 @pytest.mark.parametrize("is_chirp", [False, True])
 def test_a_baker_kernel_does_no_harm_beside_its_classic_kernel(n, is_chirp):

@@ -12,14 +12,14 @@ from .._utils.checks import check_count
 from .._utils.precision import full_precision
 from ..bridge.kl_term import Penalty
 from ..likelihoods.gaussian import power_term
-from ..likelihoods.propagation import propagate
+from ..likelihoods.propagation import Normal, Sites, assimilate, propagate
 from ..likelihoods.sites import GaussianSites
 from ..linalg.log_density import log_density
 from ..linalg.vecchia import conditionals
 from .blocks import RandomBlocks
 from .training_rows import Blocks, TrainingRows
 
-BLOCKS, SITE_BLOCKS = (64, 640), (128, 512)  # the rows in a block, and in all blocks of a step
+BLOCKS, CLASS_BLOCKS = (64, 640), (128, 512)  # the rows in a block, and in all blocks of a step
 MAX_ONE_BLOCK = 400  # of up to this many rows, the exact likelihood is quicker, since it takes fewer steps
 
 
@@ -45,9 +45,9 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
     With :class:`~gpytorch_baker.likelihoods.GaussianSites` it is the scalar evidence of expectation propagation, and
     each call for a gradient in training mode improves the sites of its rows.
 
-    :param block_size: Default: all rows if they are at most 400, and else 64, or with sites 128. A kernel with only
+    :param block_size: Default: all rows if they are at most 400, and else 64, or for classes 128. A kernel with only
         finitely many features has no near rows, and takes 400 random ones.
-    :param num_blocks: For each call. Default: up to 10, or with sites 4, which together hold no more than all rows.
+    :param num_blocks: For each call. Default: up to 10, or for classes 4, which together hold no more than all rows.
     :param variance_power: Weigh each row's gradient by this power of its predictive variance (the beta-NLL of Seitzer
         et al., 2022). Where that variance is learned, the rows that are predicted best would outweigh the others, whose
         mean would suffer. It leaves the value as it is, and does not apply to one block or to sites.
@@ -83,11 +83,15 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
         self.rows = rows = TrainingRows(self.model)
         self.penalty = Penalty(self.model, rows.batch_shape)
         is_local = rows.has_local_terms()
-        usual, step_rows = SITE_BLOCKS if isinstance(self.likelihood, GaussianSites) else BLOCKS
+        usual, step_rows = CLASS_BLOCKS if self.has_classes else BLOCKS
         usual = usual if is_local and rows.size > MAX_ONE_BLOCK else MAX_ONE_BLOCK
         size = min(self.block_size or usual, rows.size)
         count = self.num_blocks or max(min(rows.size, step_rows) // size, 1)
         self.sampler = RandomBlocks(rows.size, count, size, size // 2 if is_local else size)
+
+    @property
+    def has_classes(self) -> bool:
+        return isinstance(self.likelihood, GaussianSites) and self.likelihood.has_classes
 
     @property
     def is_exact(self) -> bool:
@@ -120,7 +124,9 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
         """That of all rows, estimated from these blocks."""
         blocks = self.rows.blocks(index)
         count = index.size(1) if self.is_exact else self.sampler.num_inner
-        score = self._of_sites if isinstance(self.likelihood, GaussianSites) else self._of_gaussian
+        score = self._of_gaussian
+        if isinstance(self.likelihood, GaussianSites):
+            score = self._by_propagation if self.has_classes or count == index.size(1) else self._by_filtering
         return score(blocks, index, count) * (self.rows.size / (len(index) * count))
 
     def _of_gaussian(self, blocks: Blocks, index: Tensor, count: int) -> Tensor:
@@ -147,10 +153,21 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
             densities = torch.lerp(densities.detach(), densities, shares)
         return densities.sum((0, -1))
 
-    def _of_sites(self, blocks: Blocks, index: Tensor, count: int) -> Tensor:
+    def _by_filtering(self, blocks: Blocks, index: Tensor, count: int) -> Tensor:
+        """An inner row's prior comes from the sites of the earlier rows, as in assumed density filtering."""
+        likelihood: Any = self.likelihood
+        (mean, covariance, noise, targets), rows = blocks, index[:, -count:].flatten()
+        shift, variance = conditionals(covariance, noise, targets - mean, count)
+        prior = Normal((mean[:, -count:] + shift).view(1, -1), variance.clamp_min(1e-12).view(1, -1))
+        evidence, weights, sites = likelihood.at(rows)
+        value, better = assimilate(prior, evidence, weights, sites)
+        self._improve(rows, sites, better)
+        return value.sum()
+
+    def _by_propagation(self, blocks: Blocks, index: Tensor, count: int) -> Tensor:
         """The evidence of each block over that of its outer rows.
 
-        Conditioning on the outer sites would not do, since they hold something of the inner rows' observations.
+        Filtering would overfit labels: unlike a count's site, a label's holds much of what its neighbours observed.
         """
         likelihood: Any = self.likelihood
         size, outer = index.size(1), index.size(1) - count
@@ -160,6 +177,9 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
         if outer:
             prior = covariance[..., :outer, :outer], mean[..., :outer].double()
             value = value - propagate(*prior, *likelihood.at(index[:, :outer].flatten()))[0]
-        if self.model.training and torch.is_grad_enabled():
-            likelihood.move(index.flatten(), sites, better)
+        self._improve(index.flatten(), sites, better)
         return value
+
+    def _improve(self, rows: Tensor, sites: Sites, better: Sites) -> None:
+        if self.model.training and torch.is_grad_enabled():
+            self.likelihood.move(rows, sites, better)

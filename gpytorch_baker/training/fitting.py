@@ -146,11 +146,10 @@ def schedule_of(mll: ExactMarginalLogLikelihood) -> Schedule:
     """More rows can teach a model more, and labels less than numbers. Blocks give noisier steps than all rows do."""
     if not isinstance(mll, BlockMarginalLogLikelihood):
         return Schedule(150, 0.1)
-    has_classes = isinstance(mll.likelihood, GaussianSites) and mll.likelihood.has_classes
     if mll.is_exact:
-        return Schedule(50 if has_classes else 80, 0.15)
+        return Schedule(50 if mll.has_classes else 80, 0.15)
     count = min(round(24 * mll.rows.size ** (1 / 3)), MAX_STEPS)
-    return Schedule(count // 3, 0.15, warmup=5) if has_classes else Schedule(count, 0.07, warmup=10)
+    return Schedule(count // 3, 0.15, warmup=5) if mll.has_classes else Schedule(count, 0.07, warmup=10)
 
 
 @torch.no_grad()
