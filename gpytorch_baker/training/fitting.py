@@ -169,7 +169,7 @@ def _shorten_lengthscale(mll: BlockMarginalLogLikelihood) -> None:
 
 
 def _groups(model: nn.Module) -> list[dict[str, Any]]:
-    shares = {
+    shares: dict[Any, float] = {
         parameter: 1.0 if isinstance(module, gpytorch.Module) else NETWORK_SHARE
         for module in model.modules()
         for parameter in module.parameters(recurse=False)
