@@ -14,11 +14,11 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 if sys.version_info < (3, 11):  # BoTorch cannot be installed
-    collect_ignore_glob = ["tests/test_botorch*.py", "gpytorch_baker/botorch/*"]
+    collect_ignore_glob = ["tests/botorch/*", "gpytorch_baker/botorch/*"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="meta", help="where tests/test_devices.py moves the models, such as cuda")
+    parser.addoption("--device", default="meta", help="where test_devices.py moves the models, such as cuda")
 
 
 def pytest_collection_finish():

@@ -117,6 +117,9 @@ class Ablated(BaKerGPRegressor):
 
     variant = "default"
 
+    def _recipe(self, rows: Any, *args: Any) -> dict[str, Any]:
+        return super()._recipe(rows, *args) | {"field": self._field(*rows.x.shape, torch.Size())}
+
     def _field(self, num_rows: int, num_dims: int, batch_shape: torch.Size) -> BaKerField:
         options = {"point estimates": {"posterior": "point"}, "tied pairs": {"stationary": True}}.get(self.variant, {})
         field: Any = default_field(num_rows, num_dims, batch_shape, **options)

@@ -66,18 +66,6 @@ def ours(task: Task, seed: int, **options: Any) -> tuple[DKLBNClassifier, Result
     return model, result | {"false_alarms": float(model.is_novel(task.test_x[task.test_y >= 0]).mean())}
 
 
-def ablated(task: Task, seed: int, name: str, **options: Any) -> Result:
-    """With its draws, and with the statistics of all training rows in the place of each."""
-    model, result = ours(task, seed, extractor=nn.Identity(), **options)
-    extractor = model.model_.extractor
-    with torch.no_grad():
-        inputs = extractor.network[0](extractor.normalized(model.model_inputs(task.x)))
-    variance, mean = torch.var_mean(inputs, 0, correction=0)
-    extractor.store_statistics(mean.expand_as(extractor.means), variance.expand_as(extractor.variances))
-    plain = task.of_probs(model.predict_proba(task.test_x)) | task.of_novelty(model.novelty_score(task.test_x))
-    return {name: result, f"{name}, no draws": plain}
-
-
 def probe(task: Task, seed: int) -> Result:
     """Logistic regression. Five-fold NLL chooses its penalty, and raw, standardized or normalized embeddings."""
     from laplace import Laplace
@@ -120,9 +108,11 @@ def distances(task: Task, seed: int) -> Result:
 
 
 METHODS: dict[str, Callable[[Task, int], Result]] = {
-    "closed form": lambda task, seed: ablated(task, seed, "DKL-BN"),
+    "closed form": lambda task, seed: {"DKL-BN": ours(task, seed, extractor=nn.Identity())[1]},
     "table": lambda task, seed: {"DKL-BN, as a table": ours(task, seed)[1]},
-    "trained head": lambda task, seed: ablated(task, seed, "Trained head", kernel=RBFKernel()),
+    "trained head": lambda task, seed: {
+        "Trained head": ours(task, seed, extractor=nn.Identity(), kernel=RBFKernel())[1]
+    },
     "probe": probe,
     "distances": distances,
 }
@@ -149,7 +139,7 @@ def least_seconds(*works: Callable[[], Any]) -> list[float]:
 
 @torch.no_grad()
 def passes(name: str) -> Result:
-    """The time of ``predict_proba`` on 256 rows with 32 draws, after 900 labels, in plain passes of the encoder."""
+    """The time of ``predict_proba`` on 256 rows, after 900 labels, in plain passes of the encoder."""
     network, rows = embeddings.encoder(name), torch.arange(1156)
     if name == "minilm":
         texts, y = embeddings.texts("20newsgroups", "train")

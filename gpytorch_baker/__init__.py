@@ -8,8 +8,19 @@ with warnings.catch_warnings():  # linear_operator uses a deprecated part of tor
     warnings.filterwarnings("ignore", ".*torch.jit.script.* is deprecated")
     import linear_operator  # noqa: F401
 
-from . import copulas, distributed, kernels, likelihoods, mlls, models, nn, posteriors, settings, variational
-from ._utils.moved import add_former_modules
+from . import (
+    _upgrade,  # noqa: F401  # so that what earlier releases stored opens
+    copulas,
+    distributed,
+    kernels,
+    likelihoods,
+    mlls,
+    models,
+    nn,
+    posteriors,
+    settings,
+    variational,
+)
 from .bridge import kl_divergence
 from .draws import redraw
 from .initialization import initialize_from_data
@@ -17,8 +28,6 @@ from .prediction import Frozen, NoveltyScore, Prediction, freeze, predict
 from .training import fit
 
 __version__ = "0.3.0"
-
-add_former_modules()
 
 __all__ = [
     "Frozen",

@@ -1,4 +1,4 @@
-"""Records what a release stores and documents, for ``test_release.py`` to hold every later one to.
+"""Records what a release stores and documents, for ``compatibility/test_releases.py`` to hold every later one to.
 
 At a release, run ``python -m tests.release``. It writes ``tests/stored/VERSION/``, which is never rewritten.
 Models are kept in float64, so that their predictions can be compared closely on any CPU.

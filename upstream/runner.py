@@ -1,4 +1,4 @@
-"""Runs code inside patched source trees, for tests/test_upstream.py.
+"""Runs code inside patched source trees, for tests/integrations/test_upstream.py.
 
 Importing torch takes seconds, so this process imports it once and forks for each request. A request is a line of JSON
 on standard input: the trees to import from, the name of a function below, and its arguments. The reply is one line too.

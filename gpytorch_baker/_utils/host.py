@@ -126,9 +126,9 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_read_by_pyro() -> bool:
-    """From within the closure of a prior, whether GPyTorch's ``pyro_model`` has called that."""
-    return sys._getframe(2).f_code.co_name == "pyro_model"
+def is_under_pyro() -> bool:
+    """Whether this runs within one of Pyro's effect handlers, as GPyTorch's ``pyro_model`` does in inference."""
+    return "pyro" in sys.modules and sys.modules["pyro"].poutine.runtime.am_i_wrapped()
 
 
 def without_graphs(state: dict[str, Any]) -> dict[str, Any]:
@@ -149,6 +149,10 @@ def after_backward(action: Callable[[], Any]) -> None:
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     """The dictionaries that hold a module's own attributes, buffers and parameters."""
     return [vars(module), module._buffers, module._parameters]
+
+
+def set_children(module: nn.Module, children: dict[str, Any]) -> None:
+    module._modules = children
 
 
 def shallow_copy(module: nn.Module, kind: type | None = None) -> Any:
@@ -297,7 +301,7 @@ def real_module(module: ModuleT) -> Iterator[tuple[ModuleT, dict[int, Tensor]]]:
     It has put traced tensors in the place of the parameters and buffers, and proxies of other types in the place of the
     submodules. This yields the module itself, and the traced tensors by the ``id`` of the real ones.
     """
-    from torch.fx._symbolic_trace import _orig_module_call, _orig_module_getattr
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     module = module.get_base() if hasattr(type(module), "get_base") else module  # type: ignore[operator]
     tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
@@ -308,8 +312,9 @@ def real_module(module: ModuleT) -> Iterator[tuple[ModuleT, dict[int, Tensor]]]:
         for real, key in converter.meta_converter.describer.lookup_tensor.items()
     }
     with ExitStack() as stack:
-        stack.enter_context(_replaced(nn.Module, "__call__", _orig_module_call))
-        stack.enter_context(_replaced(nn.Module, "__getattr__", _orig_module_getattr))
+        if (mode := get_proxy_mode()) is not None:  # the tracer of this export, which serves no other
+            stack.enter_context(_replaced(mode.tracer, "call_module", lambda _, call, args, kw: call(*args, **kw)))
+            stack.enter_context(_replaced(mode.tracer, "getattr", lambda _, value, __: value))
         for table, name, value in slots:
             stack.callback(table.__setitem__, name, value)
             table[name] = originals[id(value)]
@@ -332,7 +337,7 @@ def traced_multitask_normals() -> Iterator[None]:
 
 
 @contextmanager
-def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:

@@ -24,7 +24,7 @@ from .._utils.host import replicate
 from .._utils.memory import MATRIX_BYTES, require_memory
 from .._utils.parameters import state_fingerprint
 from ..linalg.dense import join
-from .algebra import Mixture, Prior, expand, join_values
+from ..posteriors.batched import Mixture, Prior, expand, join_values
 from .fit import fit_over_draws
 from .moment_matched import MomentMatched
 from .outputs import keep_outputs
@@ -170,7 +170,7 @@ class MixtureGP(SingleTaskGP):
             )
             with torch.inference_mode(False):
                 prior = Prior(self, batch_shape)
-                conditional = Mixture(prior, x, self.train_targets, prior.noise(x))
+                conditional = Mixture.given(prior, x, self.train_targets, prior.noise(x))
             self._cache = _Cache(conditional, self)
             return conditional
         return self._cache.conditional
@@ -238,7 +238,8 @@ class MixtureGP(SingleTaskGP):
 
         model = replicate(self)
         model.set_train_data(inputs, targets, strict=False)
-        model._append(self._as_inputs(X), known if is_fixed else None, Mixture(old.prior, inputs, targets, noise))
+        conditional = Mixture.given(old.prior, inputs, targets, noise)
+        model._append(self._as_inputs(X), known if is_fixed else None, conditional)
         return model
 
     def _append(self, untransformed: Tensor, known: Tensor | None, conditional: Mixture) -> None:

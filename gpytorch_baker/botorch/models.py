@@ -23,7 +23,7 @@ from ..kernels.bridged_kernel import BridgedKernel
 from ..likelihoods import HeteroskedasticLikelihood
 from ..models.dklbn import check_extractor
 from ..nn import BatchNormExtractor, collect_statistics
-from .algebra import batched_bridges
+from ..posteriors.batched import batched_bridges
 from .mixture import MixtureGP
 
 NUM_DRAWS = 16

@@ -12,7 +12,7 @@ from torch import nn
 from .._utils.host import own_batch_shape
 from ..bridge import Bridge
 from ..nn import BaKerField
-from .algebra import expand
+from ..posteriors.batched import expand
 
 
 def keep_outputs(model: Any, batch_shape: torch.Size, indices: list[int]) -> torch.Size:

@@ -15,7 +15,7 @@ from .._utils.seeds import new_seed
 from ..bridge import bridges
 from ..kernels.bridged_kernel import BridgedKernel
 from ..kernels.random_features import RandomFeatures
-from .algebra import expand
+from ..posteriors.batched import expand
 from .mixture import MixtureGP
 
 

@@ -1,9 +1,6 @@
 """The prior-posterior bridge of BaKer-Nets: a variational distribution over pairs of frequencies."""
 
-from .._utils.moved import former_names
 from .bridge import Bridge, bridges, kl_divergence
 from .distribution import POSTERIORS, KLTerms
 
 __all__ = ["POSTERIORS", "Bridge", "KLTerms", "bridges", "kl_divergence"]
-
-__getattr__ = former_names(__name__)

@@ -11,6 +11,7 @@ from .. import settings
 from .._utils.checks import check_kl_weight, check_option
 from .._utils.host import uncompiled
 from .._utils.seeds import generator_for, new_seed
+from .._utils.upgrades import Upgradable
 from ..copulas import Copula
 from ..draws import Draw, RandomModule
 from ..draws.sets import using_each
@@ -19,7 +20,7 @@ from .kl_term import add_to_objectives
 from .monitor import TrainingMonitor, refuse_unscored_gradient
 
 
-class Bridge(PairDistribution, RandomModule):
+class Bridge(Upgradable, PairDistribution, RandomModule):
     r"""A distribution :math:`q(\omega, \omega')` for each entry of a weight tensor, with one current draw.
 
     .. math:: \omega = \mu + s z, \qquad \omega' = \mu' + s' z', \qquad (\Phi(z), \Phi(z')) \sim c_\theta
@@ -179,13 +180,6 @@ class Bridge(PairDistribution, RandomModule):
         """In a copy to predict with, replace learned marginals by their medians, so that nothing is random."""
         if self.posterior == "full":
             self.posterior = "point"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_monitor" not in state:  # release 0.2
-            for name in ("_ledger", "_trained", "_kl_is_read", "_evaluations", "_draws_per_step"):
-                del state[name]
-            state["_monitor"] = TrainingMonitor()
-        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.shape)}, {self._options()}, kl_weight={self.kl_weight}"

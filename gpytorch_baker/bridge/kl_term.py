@@ -18,7 +18,7 @@ from gpytorch.mlls import AddedLossTerm
 from gpytorch.priors import NormalPrior, Prior
 from torch import Tensor, nn
 
-from .._utils.host import distinct_priors, is_plain_normal, is_read_by_pyro
+from .._utils.host import distinct_priors, is_plain_normal, is_under_pyro
 from .distribution import PairDistribution
 
 
@@ -33,8 +33,9 @@ class _Evaluation(threading.local):
     def note_pyro(self) -> None:
         """Pyro reads the priors first, so there the first of them marks the start."""
         if not self.is_pyro:
+            excluded = set() if self.has_read_priors else self.counted  # by an ELBO that runs under Pyro
             self.__init__()  # type: ignore[misc]
-            self.is_pyro = True
+            self.is_pyro, self.counted = True, excluded
 
     def note(self, term: AddedLossTerm | None) -> None:
         if self.has_read_priors or id(term) in self.terms:
@@ -147,7 +148,7 @@ def exclude_from_objective(bridge: nn.Module) -> None:
 
 
 def uncounted_kl(bridge: Any) -> Tensor:
-    if is_read_by_pyro():
+    if is_under_pyro():
         _evaluation.note_pyro()
     _evaluation.has_read_priors = True
     if not _is_evaluated(bridge) or id(bridge) in _evaluation.counted:
@@ -157,7 +158,7 @@ def uncounted_kl(bridge: Any) -> Tensor:
 
 
 def kl_outside_model(likelihood: nn.Module) -> Tensor:
-    if is_read_by_pyro():
+    if is_under_pyro():
         _evaluation.note_pyro()
     _evaluation.has_read_priors = True
     held: list[Any] = [module for module in likelihood.modules() if isinstance(module, PairDistribution)]

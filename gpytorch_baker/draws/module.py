@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from .._utils.checks import warn
 from .._utils.host import EXTRA_STATE, clear_caches, is_transformed, tables_of
 from .._utils.seeds import generator_for, new_seed
+from .._utils.upgrades import STATE_FORMAT, check_format
 from . import clock
-
-STATE_FORMAT = 2
 
 _evaluating: "weakref.WeakSet[RandomModule]" = weakref.WeakSet()
 
@@ -223,13 +222,6 @@ class RandomModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state["_format"])
         super().__setstate__(state)
-
-
-def check_format(version: int) -> None:
-    if version > STATE_FORMAT:
-        raise RuntimeError(
-            f"This state has format {version}, and this gpytorch_baker reads formats up to {STATE_FORMAT}. Upgrade it."
-        )
 
 
 def random_modules(model: nn.Module) -> list[RandomModule]:

@@ -10,7 +10,7 @@ estimator takes these keyword arguments beside its own:
 :num_draws: How many draws a prediction averages. On the neighbour route, None uses the medians of the weights.
 :device: Where to train and predict.
 :verbose: Show a progress bar.
-:random_state: An integer makes the fit repeatable. torch's global generator is never touched.
+:random_state: An integer makes the fit repeatable. torch's global generator is left as it was.
 :repeated_rows: For regressors, whether equal rows are ``"observations"``, which each count, or ``"copies"``, of which
     only the ratios count. ``"auto"`` is ``"copies"`` if most distinct rows, and at least 25, share their input with no
     other; the weights of those rows are then scaled to average 1.
@@ -22,7 +22,7 @@ After ``fit`` it has these attributes:
     ``(y - y_center_) / y_scale_``.
 :route\\_: ``"dense"``, ``"neighbors"``, ``"streaming"`` or ``"variational"``.
 :kl_weight\\_, kl_weight_scores\\_: The KL weight, and the held-out loss of each that was tried.
-:n_iter\\_, loss_curve\\_: The number of steps, and the mean loss between each two checks of the progress.
+:n_iter\\_, loss_curve\\_: The number of steps, and the mean loss of each twenty.
 :noise\\_: For regressors, the noise variance in the units of ``y`` squared. If it differs from place to place,
     this is its mean over the training rows. If ``likelihood`` is log-normal it is that of the logarithm.
 :likelihood\\_: For regressors, the fitted likelihood if the noise is not Gaussian, and then ``noise_`` is None.

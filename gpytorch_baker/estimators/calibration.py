@@ -19,9 +19,10 @@ from torch import Tensor
 
 from ..likelihoods.classes import label_log_probs
 from ..linalg.moments import Moments
-from .likelihoods import observations_of
+from .outputs import Outputs, observations_of
 from .rows import MIN_NOISE, Rows
 
+MAX_CALIBRATION_ROWS = 512
 PRIOR_STDDEV = 0.5  # of the logarithm of a factor
 FITTED_TO_VALIDATION = 4  # the KL weight, the step, the spread and the noise
 FITTED_TO_TRAINING = 50  # a rough figure for the degrees of freedom of a network that has stopped early
@@ -75,12 +76,9 @@ class ValidationResult(NamedTuple):
         return is_clear and bool(gains.sum() > price)
 
 
-def validate(latent: Moments, rows: Rows, likelihood: Likelihood) -> ValidationResult:
-    """Score each correction on validation rows. A regression's mixture is taken as one Normal here.
-
-    :param latent: ``K x n x T``, in float64 on the CPU.
-    """
-    rows = rows.to(torch.device("cpu"), torch.float64)
+def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood) -> ValidationResult:
+    """Score each correction on validation rows. A regression's mixture is taken as one Normal here."""
+    latent, rows = outputs.latent, rows.to(torch.device("cpu"), torch.float64)
     weight = rows.weight / rows.weight.mean()
     if rows.num_classes:
         each = (Correction(factor).apply(latent) for factor in LOG_FACTORS.exp().tolist())
@@ -89,7 +87,7 @@ def validate(latent: Moments, rows: Rows, likelihood: Likelihood) -> ValidationR
         return _result(log_probs * weight, _log_prior(LOG_FACTORS), weight)
     results = [
         _result(-0.5 * (error / variance + (2 * math.pi * variance).log()) * weight, _log_prior(LOG_SPREADS), weight)
-        for error, variance in _errors(latent, rows, FITTED_TO_VALIDATION / rows.size)
+        for error, variance in _errors(outputs, rows, FITTED_TO_VALIDATION / rows.size)
     ]
     losses, log_posteriors = map(torch.stack, zip(*results, strict=True))
     return ValidationResult(losses.sum(0), log_posteriors)
@@ -103,21 +101,21 @@ def calibrate_classes(validation: ValidationResult | None) -> Correction:
 
 
 def calibrate_regression(
-    validation: ValidationResult | None, latent: Moments, rows: Rows, num_rows: int, may_narrow: bool = True
+    validation: ValidationResult | None, outputs: Outputs, rows: Rows, num_rows: int, may_narrow: bool = True
 ) -> Correction:
-    """The correction of a regressor with these moments at ``rows``, a sample of its ``num_rows`` training rows.
+    """The correction of a regressor with these outputs at ``rows``, a sample of its ``num_rows`` training rows.
 
     :param may_narrow: False for a tempered GP, whose spread is less than Bayes' rule gives already.
     """
     spreads, noises, rows = [], [], rows.to(torch.device("cpu"), torch.float64)
-    for target, (error, variance) in enumerate(_errors(latent, rows, FITTED_TO_TRAINING / num_rows)):
+    for target, (error, variance) in enumerate(_errors(outputs, rows, FITTED_TO_TRAINING / num_rows)):
         log_posterior = _log_prior(LOG_SPREADS) if validation is None else validation.log_posterior[target]
         excess = (error / variance).mean(-1).where((LOG_SPREADS >= 0) | may_narrow, math.inf)
         is_possible = excess <= excess.min().clamp_min(1)
         posterior = log_posterior.where(is_possible, -math.inf).flatten().softmax(0).view_as(is_possible)
         spreads.append((posterior * (2 * LOG_SPREADS).exp()).sum().sqrt())
         noises.append((posterior * NOISES).sum())
-    smoothing = (4 / (3 * len(latent.mean))) ** 0.4 if len(latent.mean) > 1 else 0.0  # Silverman's rule for K draws
+    smoothing = (4 / (3 * len(outputs.mean))) ** 0.4 if len(outputs.mean) > 1 else 0.0  # Silverman's rule for K draws
     return Correction(spread=torch.stack(spreads), noise=torch.stack(noises), smoothing=smoothing)
 
 
@@ -135,11 +133,11 @@ def _log_prior(log_factors: Tensor) -> Tensor:
     return -0.5 * (log_factors / PRIOR_STDDEV).square()
 
 
-def _errors(latent: Moments, rows: Rows, optimism: float) -> Iterator[tuple[Tensor, Tensor]]:
+def _errors(outputs: Outputs, rows: Rows, optimism: float) -> Iterator[tuple[Tensor, Tensor]]:
     """For each target, the ``n`` squared errors, and their ``spreads x noises x n`` corrected variances."""
-    mean = latent.mean.mean(0)
-    variance = (latent.variance + (latent.mean - mean).square()).mean(0)
-    known = torch.zeros_like(mean) if rows.noise is None else rows.noise
+    mean = outputs.mean.mean(0)
+    variance = (outputs.variance + (outputs.mean - mean).square()).mean(0)
+    known = outputs.noise.mean(0) if rows.noise is None else rows.noise
     for error, own, given in zip((rows.y - mean).mT, variance.mT, known.mT, strict=True):
         yield (
             (1 + optimism) * error.square(),

@@ -9,7 +9,7 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.preprocessing import TargetEncoder
 from torch import Tensor
 
-from .._utils.seeds import new_seed
+from .._utils.seeds import new_seed, permutation
 from .columns import MAX_LEVELS
 
 MAX_EFFECTS = 4  # features of one column, for several targets or classes
@@ -88,7 +88,7 @@ def effects(indices: np.ndarray, num_levels: int, residual: np.ndarray) -> tuple
     """
     table, crossed = np.zeros((num_levels + 1, residual.shape[1])), np.zeros_like(residual)
     rows = np.flatnonzero(~np.isnan(indices))
-    folds, levels = torch.randperm(len(rows)).numpy() % NUM_FOLDS, np.arange(num_levels, dtype=float)
+    folds, levels = permutation(len(rows)).numpy() % NUM_FOLDS, np.arange(num_levels, dtype=float)
 
     def fitted(known: np.ndarray) -> np.ndarray:
         encoder, columns = TargetEncoder([levels], target_type="continuous"), []

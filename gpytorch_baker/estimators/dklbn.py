@@ -6,8 +6,9 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import nn
 
-from .base import Classifier, Regressor
+from .classifier import Classifier
 from .dklbn_base import DKLBNEstimator
+from .regressor import Regressor
 
 
 class DKLBNRegressor(Regressor, DKLBNEstimator):
@@ -31,9 +32,9 @@ class DKLBNRegressor(Regressor, DKLBNEstimator):
     >>> import torch
     >>> x = torch.linspace(0, 6, 20).unsqueeze(-1)
     >>> model = DKLBNRegressor(random_state=0).fit(x, x.sin().ravel())
-    >>> mean, std = model.predict([[1.57]], return_std=True)
-    >>> mean.round(1)
-    array([1.])
+    >>> lower, upper = model.predict_interval([[1.57]])
+    >>> (lower < 1) & (1 < upper)
+    array([ True])
     """
 
     def __init__(

@@ -1,7 +1,6 @@
 """What the two DKL-BN estimators share: reading their inputs, choosing their head, and their novelty score."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,33 +13,48 @@ from torch import Tensor, nn
 from .._utils.checks import check_count, check_kl_weight
 from .._utils.host import replicate
 from .._utils.rows import embedder_of, takes_indices
+from .._utils.seeds import PassingGenerator, new_seed
 from .._utils.source import Source, is_dataset
 from ..initialization import initialize_from_data
 from ..initialization.sampling import MAX_ROWS, MIN_ROWS
-from ..models import DKLBN
+from ..models import EmbeddingFit
 from ..nn import BatchNormExtractor
 from ..nn.backbone import Backbone
-from ..nn.backbone_extractor import BackboneExtractor
+from ..nn.extractor import BackboneExtractor
 from ..nn.standardize import Standardize
 from ..prediction import NoveltyScore
 from ..prediction.novelty import sampled_rows
-from .arrays import as_numpy, batch_tensor
+from .arrays import as_numpy, backbone_inputs, batch_tensor, embedded, is_table, targets_of
 from .base import Estimator
 from .calibration import FITTED_TO_VALIDATION, ValidationResult
-from .datasets import backbone_inputs, embedded, is_table, targets_of
-from .embedding_learner import EmbeddingLearner
-from .encoding import Encoding, Table
-from .extractors import NUM_FEATURES, default_extractor
-from .learner import Learner
-from .likelihoods import batch_of, likelihood_for
-from .net_learners import DeepKernel
-from .own_parts import own_copy, own_kernel
-from .rows import Rows, Targets, merge
-from .training import Training
+from .early_stopping import DeepKernelTraining, NetworkTraining
+from .predictor import Draws, Predictor
+from .recipes import Parts, own_copy
+from .rows import Rows, merge
+from .training import Checkpoint, Options, Training
 
-JITTER = 1e-4  # GPyTorch's for float32. It is fixed, since tables are trained in float32 and predicted in float64
 MAX_CHANNELS = 4  # of an image that has them last
 MIN_EMBEDDING_WIDTH = 64
+
+
+class ClosedForm(Training):
+    """An :class:`~gpytorch_baker.models.EmbeddingFit`, which takes no steps and calibrates itself."""
+
+    route = "dense"
+
+    def __init__(self, rows: Rows, options: Options) -> None:
+        there = rows.to(options.device)
+        self.fit = fit = EmbeddingFit(there.x, there.y, there.weight)
+        recipe = {"kind": "embedding_gp", "likelihood": rows.likelihood, "num_outputs": fit.model.num_outputs}
+        parts = Parts(recipe | {"shape": tuple(fit.model.points.shape)}).double()
+        parts.model = fit.model
+        super().__init__(parts, rows, options)
+
+    def needs_calibration(self, kl_weight: float) -> bool:
+        return False
+
+    def ready(self, checkpoint: Checkpoint, rows: Rows) -> Parts:
+        return self.parts.eval()
 
 
 def _initialized_standardizers(extractor: nn.Module) -> list[Standardize]:
@@ -85,52 +99,54 @@ class DKLBNEstimator(Estimator):
             return x if x.dtype.kind == "f" else x.astype(np.int64)
         return (x[:, None] if is_grey else x).astype(np.float32, copy=False)
 
-    def _read_and_train(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
-        self._backbone = None
+    def _train_on(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Training:
+        self._backbone, extractor = None, self._own_extractor()
         for name in {"n_features_in_", "feature_names_in_"} & vars(self).keys():
             delattr(self, name)
-        if self.extractor is not None and not isinstance(self.extractor, nn.Module):
-            raise TypeError(f"extractor must be a torch.nn.Module, but got {type(self.extractor).__name__}.")
-        is_plain = self.extractor is not None and not isinstance(self.extractor, BatchNormExtractor)
-        if is_plain or isinstance(self.extractor, BackboneExtractor):
-            return self._train_on_backbone(X, y, sample_weight, noise)
+        if isinstance(extractor, BackboneExtractor):
+            return self._on_backbone(extractor, X, y, sample_weight, noise)
         shape = batch_tensor(Source(X, False).first_inputs()).shape if is_dataset(X) else None
-        if shape is None or self._is_table(len(shape)):
-            return super()._read_and_train(X, y, sample_weight, noise)
-        source = Source(X, False, lambda x: torch.from_numpy(self._as_model_input(as_numpy("X", x))))
-        self._train_on_source(source, self._own_extractor(), y, sample_weight, noise)
-        self._input_shape, self._columns = tuple(shape[1:]), None
+        if shape is not None and not self._is_table(len(shape)):
+            self._input_shape, self._columns = tuple(shape[1:]), None
+            source = Source(X, False, lambda x: torch.from_numpy(self._as_model_input(as_numpy("X", x))))
+            return self._network(self._rows_of(source, y, sample_weight, noise), extractor)
+        x, y, table = self._read(X, y, sample_weight)
+        rows = self._rows(x, targets := self._targets(x, y, sample_weight, noise), table)
+        network = self._network(rows, extractor)
+        is_wide = rows.encoding is not None and rows.encoding.is_plain and x.shape[1] >= MIN_EMBEDDING_WIDTH
+        if is_wide and extractor is None and self._allows_closed_form(noise) and not network.was_interrupted:
+            return self._better_of(network, merge(x, targets.y, targets.weight, None)[0])
+        return network
 
-    def _train_on_backbone(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
-        """The backbone is kept apart from the fitted model, which takes its embeddings."""
+    def _on_backbone(self, extractor: BackboneExtractor, X: Any, y: Any, sample_weight: Any, noise: Any) -> Training:
+        """A frozen backbone runs once on each row, unless a network is trained on augmented ones."""
         if is_table(X):
             validate_data(self, X, skip_check_array=True)
-        extractor: Any = self._own_extractor()
-        source = Source(backbone_inputs(X), is_for_backbone=True)
+        source, self._columns = Source(backbone_inputs(X), is_for_backbone=True), None
         has_closed_form, is_augmented = self._allows_closed_form(noise), source.is_augmented()
         if extractor.backbone.trainable or (is_augmented and not has_closed_form):
-            self._train_on_source(source, extractor.float(), y, sample_weight, noise)
-            backbone = self.model_.extractor.detach_backbone()
-        else:
-            backbone = extractor.detach_backbone().to(self.device)
-            x, given = embedded(backbone, source, is_augmented, bool(self.verbose))
-            data = self._targets(x, given if y is None else as_numpy("y", y), sample_weight, noise)
-            rows, _, targets = self._rows(x, data, None)
-            learner = self._closed_form(rows, extractor) if has_closed_form else self._deep_kernel(rows, extractor)
-            self._complete(self._training(learner, rows), None, targets)
-        self._backbone, self._input_shape, self._columns = backbone, tuple(self.model_.extractor.center.shape), None
+            return self._network(self._rows_of(source, y, sample_weight, noise), extractor.float())
+        self._backbone = extractor.detach_backbone().to(self.device)
+        x, given = embedded(self._backbone, source, is_augmented, bool(self.verbose))
+        rows = self._rows(x, self._targets(x, given if y is None else as_numpy("y", y), sample_weight, noise), None)
+        self._input_shape = x.shape[-1:]
+        return ClosedForm(rows, self._options()) if has_closed_form else self._network(rows, extractor)
 
     def _own_extractor(self) -> BatchNormExtractor | None:
         """A copy of the user's, ready to train."""
         if self.extractor is None:
             return None
+        if not isinstance(self.extractor, nn.Module):
+            raise TypeError(f"extractor must be a torch.nn.Module, but got {type(self.extractor).__name__}.")
         extractor = replicate(self.extractor).cpu()
         if not isinstance(extractor, BatchNormExtractor):
-            return BatchNormExtractor.on(extractor, num_features=NUM_FEATURES, num_draws=self._num_stored_draws())
+            return BatchNormExtractor.on(extractor, num_draws=self._num_stored_draws())
         if self.num_draws is not None and check_count("num_draws", self.num_draws) > extractor.num_draws:
             raise ValueError(
                 f"num_draws is {self.num_draws}, but the extractor stores {extractor.num_draws}. Lower it."
             )
+        for layer in _initialized_standardizers(extractor):
+            layer.keeps_units = True
         extractor.training = True  # so that layers in eval mode that cannot learn are noted as frozen
         return extractor.train()
 
@@ -140,77 +156,77 @@ class DKLBNEstimator(Estimator):
     def _allows_closed_form(self, noise: Any) -> bool:
         return self.kernel is None and self.mean is None and noise is None
 
-    def _train_on_source(self, source: Source, extractor: Any, y: Any, sample_weight: Any, noise: Any) -> None:
+    def _rows_of(self, source: Source, y: Any, sample_weight: Any, noise: Any) -> Rows:
         """Each step reads its own batch, so the data may be augmented, and need not fit in memory."""
         index = np.arange(source.size, dtype=np.int64)
         y = targets_of(source, bool(self.verbose)) if y is None else as_numpy("y", y)
-        rows, _, targets = self._rows(index, self._targets(index, y, sample_weight, noise), None)
-        rows = rows._replace(source=source)
-        self._complete(self._training(self._deep_kernel(rows, extractor), rows), None, targets)
+        return self._rows(index, self._targets(index, y, sample_weight, noise), None)._replace(source=source)
 
-    def _train(self, x: np.ndarray, data: Targets, table: Table | None) -> None:
-        """A wide table of numbers may hold embeddings. It gets the closed form, unless the network validates better."""
-        rows, inputs, targets = self._rows(x, data, table)
-        training = self._training(self._deep_kernel(rows, self._own_extractor()), rows)
-        is_wide = inputs is not None and inputs.is_plain and x.shape[1] >= MIN_EMBEDDING_WIDTH
-        if is_wide and self.extractor is None and self._allows_closed_form(data.noise):
-            training, inputs = self._better_of(training, inputs, merge(x, data.y, data.weight, None)[0])  # type: ignore[arg-type]
-        self._complete(training, inputs, targets)
+    def _better_of(self, network: Training, x: np.ndarray) -> Training:
+        """A wide table of numbers may hold embeddings. It gets the closed form, unless the network validates better.
 
-    def _better_of(self, network: Training, inputs: Encoding, x: np.ndarray) -> tuple[Training, Encoding]:
-        """The closed form on columns of one scale, or on standardized ones, or the network, preferring the earlier.
+        The columns keep one scale, unless standardized ones are clearly better.
 
         :param x: The numbers of the training rows.
         """
-        extractor = BatchNormExtractor.on(nn.Identity(), num_draws=self._num_stored_draws())
-        encoding, features = inputs.on_one_scale(x)
-        rows, held = network.rows._replace(x=features), network.split()[1]
-        learner, standardized = (self._closed_form(each, replicate(extractor)) for each in (rows, network.rows))
-        if standardized.loss < learner.loss - FITTED_TO_VALIDATION:
-            learner, rows, encoding = standardized, network.rows, inputs
-        if held is not None and network.best.validation is not None:
-            left_out = ValidationResult(learner.losses(rows.take(held.position)), torch.zeros(()))
-            if network.best.validation.beats(left_out, price=FITTED_TO_VALIDATION):
-                return network, inputs
-        return self._training(learner, rows), encoding
+        encoding, features = network.rows.encoding.on_one_scale(x)  # type: ignore[union-attr]
+        candidates = network.rows._replace(x=features, encoding=encoding), network.rows
+        plain, standardized = (ClosedForm(rows, network.options) for rows in candidates)
+        best = standardized if standardized.fit.loss < plain.fit.loss - FITTED_TO_VALIDATION else plain
+        if network.held is None or network.best.validation is None:
+            return best
+        left_out = ValidationResult(best.fit.losses(network.held.position).cpu(), torch.zeros(()))
+        return network if network.best.validation.beats(left_out, price=FITTED_TO_VALIDATION) else best
 
-    def _closed_form(self, rows: Rows, extractor: BackboneExtractor) -> EmbeddingLearner:
-        return EmbeddingLearner(extractor, rows, torch.device(self.device))
-
-    def _deep_kernel(self, rows: Rows, extractor: BatchNormExtractor | None) -> Learner:
-        likelihood, count = likelihood_for(rows, 0.5)
-        sample = rows
+    def _network(self, rows: Rows, extractor: BatchNormExtractor | None) -> Training:
+        sample, options = rows, self._options()
         if extractor is not None and rows.source is not None and embedder_of(extractor) is not None:
-            sample = rows.take(torch.randperm(rows.size)[:MAX_ROWS]).embedded(extractor.to(self.device).embed)  # type: ignore[arg-type]
+            sample = rows.subset(MAX_ROWS).embedded(extractor.to(self.device).embed)  # type: ignore[arg-type]
             sample, extractor = sample.to(torch.device("cpu")), extractor.cpu()
         elif rows.source is not None:
             sample = rows.sample(MIN_ROWS)
+        recipe = {"kind": "dklbn", "likelihood": rows.likelihood, "num_outputs": rows.num_classes or rows.num_outputs}
+        recipe |= {"extractor": extractor, "input_shape": tuple(sample.x.shape[1:])}
+        recipe |= {"kernel": own_copy("kernel", self.kernel, Kernel), "mean": own_copy("mean", self.mean, Mean)}
+        parts = Parts(recipe | {"num_inducing": self.num_inducing, "num_draws": self._num_stored_draws()}).float()
+        with PassingGenerator():  # a copy of the likelihood, so that its noise keeps the high start of a network
+            y, likelihood = sample.clipped_y.squeeze(-1), copy.deepcopy(parts.likelihood)
+            initialize_from_data(parts.model, sample.x, y, likelihood=likelihood)
         if extractor is None:
-            extractor = default_extractor(sample.x.shape[1:], count, self._num_stored_draws())
             rate = 0.01 if rows.x.dim() == 2 else 0.003
         else:
             rate = 0.003 if isinstance(extractor, BackboneExtractor) else 0.001  # all of it may be pretrained
-        model = DKLBN(
-            extractor,
-            self.num_inducing,
-            num_outputs=count,
-            kernel=None if self.kernel is None else own_kernel(self.kernel, batch_of(count)),
-            mean=own_copy("mean", self.mean, Mean),
-        ).float()
-        kept = _initialized_standardizers(extractor)
-        for layer in kept:
-            vars(layer)["initialize_from_inputs"] = lambda *_: None
-        # A copy of the likelihood, so that its noise keeps the high start that a network needs.
-        initialize_from_data(model, sample.x, sample.clipped_y.squeeze(-1), likelihood=copy.deepcopy(likelihood))
-        for layer in kept:
-            del layer.initialize_from_inputs
-        model.base_strategy.jitter_val = JITTER
-        learner = DeepKernel(model, likelihood.float(), rows, rate)
-        learner.beta = 1.0 if self.beta is None else check_kl_weight(self.beta, "beta")
-        return learner
+        beta = 1.0 if self.beta is None else check_kl_weight(self.beta, "beta")
+        return DeepKernelTraining(parts, rows, options, rate, beta).run()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"beta": None} | state)  # release 0.2 had none
+    def _draws(self, training: Training) -> Draws:
+        return Draws(1, new_seed()) if isinstance(training, ClosedForm) else super()._draws(training)
+
+    def _calibrate(self, predictor: Predictor, training: Training, may_narrow: bool = True) -> None:
+        """The familiar inputs are training rows that are left out in turn, or rows that a network has not seen."""
+        super()._calibrate(predictor, training)
+        parts, rows = predictor.parts, training.rows
+        if isinstance(training, ClosedForm):
+            self._novelty = _novelty_score(parts, rows._replace(x=training.fit.x[:, 0]))
+            if rows.num_classes:
+                self._novelty.set_left_out_logits(training.fit.left_out(sampled_rows(rows.size)).mean)
+            else:
+                predictor.noise = training.fit.noise.cpu()
+        else:
+            self._novelty, held = _novelty_score(parts, rows), training.held
+            if isinstance(training, NetworkTraining) and training.validated.validation and held and held.size > 1:
+                earlier = _novelty_score(training.ready(training.validated, training.rest), training.rest)
+                self._novelty.set_familiar(earlier.part_scores(_novelty_inputs(held)))
+        self._novelty.model = parts.model
+
+    def _wrap(self, training: Training) -> None:
+        """The backbone is kept apart from the fitted model, which takes its embeddings."""
+        super()._wrap(training)
+        recipe = self._predictor.parts.recipe
+        if isinstance(extractor := recipe.get("extractor"), BackboneExtractor):
+            self._backbone, self._input_shape = self._backbone or extractor.detach_backbone(), (len(extractor.center),)
+            if not isinstance(self.extractor, BackboneExtractor):  # the head is not the user's
+                recipe.update(extractor=None, input_shape=None)
 
     def _inputs(self, X: Any) -> np.ndarray:
         if self._backbone is None:
@@ -219,8 +235,8 @@ class DKLBNEstimator(Estimator):
             validate_data(self, X, reset=False, skip_check_array=True)
         return as_numpy("X", self._backbone.embed(backbone_inputs(X), verbose=bool(self.verbose)))
 
-    def _input_batches(self, X: Any) -> Iterator[np.ndarray]:
-        return super()._input_batches(X) if self._backbone is None else iter([self._inputs(X)])
+    def _reads_batches(self) -> bool:
+        return self._backbone is None and super()._reads_batches()
 
     @property
     def backbone_(self) -> nn.Module | None:
@@ -228,23 +244,12 @@ class DKLBNEstimator(Estimator):
         check_is_fitted(self)
         return self._backbone
 
-    def _keep_summary(self, learner: Learner, training: Training) -> None:
-        """The familiar inputs are training rows that are left out in turn, or rows that a network has not seen."""
-        rows, (rest, held) = training.rows, training.split()
-        self._novelty = _novelty_score(learner, rows)
-        if isinstance(learner, EmbeddingLearner) and rows.num_classes:
-            self._novelty.set_left_out_logits(learner.left_out(rows.take(sampled_rows(rows.size))).mean)
-        elif held is not None and held.size > 1:
-            earlier = _novelty_score(training.validated(), rest)
-            self._novelty.set_familiar(earlier.part_scores(_novelty_inputs(held, learner)))
-        self._novelty.model = learner.model  # so that a pickle holds the weights once
-
     def novelty_score(self, X: Any) -> np.ndarray:
         """For each input, how many standard deviations stranger it is than familiar ones that were not trained on.
 
         See :class:`~gpytorch_baker.NoveltyScore`.
         """
-        scores = [self._novelty(self._model_rows(self._predictor.tensor(x))) for x in self._input_batches(X)]
+        scores = [self._novelty(self._model_rows(x)) for x in self._tensors(X)]
         return torch.cat(scores).numpy(force=True)
 
     def is_novel(self, X: Any, false_alarm_rate: float = 0.05) -> np.ndarray:
@@ -253,14 +258,10 @@ class DKLBNEstimator(Estimator):
         return self._novelty.threshold(false_alarm_rate) < self.novelty_score(X)
 
 
-def _novelty_score(learner: Learner, rows: Rows) -> NoveltyScore:
-    has_labels = rows.num_classes and embedder_of(learner.model) is not None
-    return NoveltyScore(
-        learner.model, _novelty_inputs(rows, learner), learner.likelihood, train_y=rows.y if has_labels else None
-    )
+def _novelty_score(parts: Parts, rows: Rows) -> NoveltyScore:
+    has_labels = rows.num_classes and embedder_of(parts.model) is not None
+    return NoveltyScore(parts.model, _novelty_inputs(rows), parts.likelihood, train_y=rows.y if has_labels else None)
 
 
-def _novelty_inputs(rows: Rows, learner: Learner) -> Tensor | Source:
-    if rows.source is not None:
-        return rows.source.take(rows.x)
-    return rows.first_views().x if isinstance(learner, EmbeddingLearner) else rows.x
+def _novelty_inputs(rows: Rows) -> Tensor | Source:
+    return rows.x if rows.source is None else rows.source.take(rows.x)

@@ -1,197 +1,127 @@
 """Gaussian processes with a BaKer kernel."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
+from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from sklearn.utils import check_consistent_length, column_or_1d
-from torch import nn
 
-from .._utils.checks import check_count, check_option
-from .._utils.host import replicate
+from .._utils.checks import check_count
 from .._utils.memory import MATRIX_BYTES, require_memory
-from ..initialization import initialize_from_data
-from ..kernels import BaKerKernel, ClassifierKernel
-from ..kernels.priors import column_units, equalize_lengthscales, matern, scaled, warped
-from ..likelihoods import MultinomialProbitLikelihood
-from ..likelihoods.propagation import first_sites
-from ..linalg.kernel_matrices import features_of
-from ..models import FieldGP, NearestNeighborGP
-from ..models.field_gp import MAX_DRAWS, MIN_NOISE, SMOOTHNESS, default_draws, default_field, default_sizes
-from ..models.series import TimeKernel
-from ..nn import BaKerField
+from .._utils.seeds import new_seed, permutation, private_generator
+from ..models.series import Series
 from ..posteriors.exact import require_dense_memory
 from .arrays import as_numpy, as_weights
-from .base import Classifier, Regressor
-from .block_training import BlockLearner, as_neighbor_gp, observed
-from .gp_learners import Streaming, Variational
-from .incremental import Incremental
-from .learner import Learner
-from .likelihoods import batch_of, likelihood_for
-from .own_parts import own_copy, own_kernel
-from .predictor import Predictor
+from .base import Estimator, cpu_by_default
+from .calibration import MAX_CALIBRATION_ROWS, widening
+from .classifier import Classifier
+from .continuing import continued, encoded, with_room_for
+from .predictor import Draws, Predictor
+from .recipes import Recipe, own_copy
+from .regressor import Regressor
+from .routes import ROUTES, GPTraining, choose_route, parts_on, sizes_of
 from .rows import Rows, Targets
+from .training import Training
 
-CLASS_DRAWS = 4  # only the frequencies of the warp are random in the kernel for classes, so its draws differ little
 
-
-class _GP(Incremental):
+class _GP(Estimator):
     kernel: Kernel | None
     mean: Mean | None
     route: str
     num_inducing: int
+    warm_start: bool
     _dtype = torch.float64
+    _weight_unit = 1.0  # the sample_weight that the fit counted as one observation
+
+    def _train_on(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Training:
+        continues, options = bool(self.warm_start) and self.__sklearn_is_fitted__(), self._options()
+        if continues:
+            before, (X, y) = self._task(), self._in_memory(X, y)
+            targets = self._targets(x := self._inputs(X), y, sample_weight, noise)
+            if self._task() != before:
+                raise ValueError("The classes or the number of targets differ from the fit's. Set warm_start=False.")
+            rows, options = (
+                encoded(self._predictor, x, targets, self._repeats()),
+                options._replace(kl_weight=self.kl_weight_),
+            )
+        else:
+            x, y, table = self._read(X, y, sample_weight)
+            rows = self._rows(x, targets := self._targets(x, y, sample_weight, noise), table)
+        self._weight_unit = float(targets.weight.sum() / rows.weight.sum())
+        kernel = own_copy("kernel", self.kernel, Kernel)
+        route = choose_route(self.route, rows, kernel and kernel.double())
+        self._check_memory(rows, route)
+        if continues:
+            parts = continued(self._predictor, self.route_, route, rows)
+        else:
+            parts = parts_on(self._recipe(rows, route, kernel), rows)
+        return GPTraining(parts, rows, options, route, is_started=continues).run()
+
+    def _recipe(self, rows: Rows, route: str, kernel: Kernel | None) -> Recipe:
+        series = None
+        if rows.time is not None and kernel is None and not rows.num_classes and route != "streaming":
+            series = Series.of(rows.x, rows.latent_values().squeeze(0), *rows.time)
+        return {
+            "kind": ROUTES[route].kind,
+            "likelihood": rows.likelihood,
+            "num_outputs": rows.num_outputs,
+            "kernel": kernel,
+            "mean": own_copy("mean", self.mean, Mean),
+            "series": series,
+            "num_rows": rows.size,
+            "has_noise_field": rows.is_gaussian and rows.noise is None,
+            "num_inducing": min(self.num_inducing, int(rows.group.max()) + 1),
+            "sizes": sizes_of(rows, route),
+        }
+
+    def _draws(self, training: Training) -> Draws:
+        count = training.options.num_draws or ROUTES[training.route].draws(training.rows, self.kernel is None)
+        return Draws(count or None, new_seed(), stratified=training.route == "dense", at_medians=not count)
+
+    @torch.no_grad()
+    def _calibrate(self, predictor: Predictor, training: Training, may_narrow: bool = True) -> None:
+        """A neighbour model was trained on fewer neighbours than it predicts from, so it may need widening."""
+        if training.needs_calibration(training.best.kl_weight):
+            super()._calibrate(predictor, training, may_narrow=training.best.kl_weight >= 1)
+        elif training.route == "neighbors" and training.rows.is_gaussian:
+            rows = permutation(training.rows.size)[:MAX_CALIBRATION_ROWS].to(training.options.device)
+            each: Any = (posterior.leave_one_out(rows) for posterior in predictor.frozen.posteriors)  # type: ignore[operator]
+            error, variance, noise = (torch.stack(part).double().cpu() for part in zip(*each, strict=True))
+            predictor.correction = widening(error.mean(0), variance.mean(0) + error.var(0, correction=0), noise.mean(0))
 
     def _takes_any_width(self) -> bool:
         return self.kernel is None and self.mean is None
 
-    def _learner(self, rows: Rows) -> Learner:
-        batch_shape, num_inducing = batch_of(rows.num_outputs), check_count("num_inducing", self.num_inducing)
-        own = None if self.kernel is None else own_kernel(self.kernel, batch_shape, is_shared=rows.num_classes > 0)
-        route = self._route(rows, own and own.double())
-        self._check_memory(rows, route, num_inducing)
-        if self._continues():
-            return self._continued(rows, route)
-        likelihood = (rows.likelihood and rows.likelihood.double()) or _class_likelihood(rows.num_classes)
-        kernel = ClassifierKernel(rows.x) if own is None and rows.num_classes else own
-        mean = own_copy("mean", self.mean, Mean)
-        if route in ("streaming", "variational"):
-            return self._started(rows, route, kernel, mean)
-        if kernel is not None and likelihood is None:
-            likelihood = likelihood_for(rows, 0.1, is_batched=True)[0]
-        y, noise, weights = observed(rows, likelihood)
-        options: Any = self._sizes(rows, route) | {"mean": mean, "weights": weights}
-        if kernel is None:
-            time, periods = rows.time or (None, ())
-            field = self._field(rows.size, rows.x.size(-1), batch_shape)
-            model: Any = FieldGP(rows.x, y, noise, time=time, periods=periods, field=field, **options)
-        else:
-            model = NearestNeighborGP(rows.x, y, noise, kernel, **options)
-        return BlockLearner(model, likelihood or model.likelihood, self._draws(rows, route), False).double()
+    def _task(self) -> tuple[Any, ...]:
+        classes = self.classes_[self._seen].tolist() if hasattr(self, "classes_") else None  # type: ignore[attr-defined]
+        return classes, getattr(self, "n_outputs_", None)
 
-    def _sizes(self, rows: Rows, route: str) -> dict[str, int]:
-        return default_sizes(rows.x.size(-1), rows.num_outputs) | {"max_exact_rows": rows.size * (route == "dense")}
-
-    def _draws(self, rows: Rows, route: str) -> int:
-        """For a prediction by default. With 0 it takes the medians of the random weights."""
-        if route != "dense":
-            return 0
-        return (
-            min(default_draws(rows.size), CLASS_DRAWS if rows.num_classes else MAX_DRAWS)
-            if self.kernel is None
-            else MAX_DRAWS
-        )
-
-    def _started(self, rows: Rows, route: str, kernel: Kernel | None, mean: Mean | None) -> Learner:
-        """The learner of the streaming or the variational route."""
-        values, batch_shape, is_default = rows.clipped_y, batch_of(rows.num_outputs), kernel is None
-        if rows.likelihood is not None:
-            values = first_sites(rows.likelihood, rows.y[:, 0], rows.weight, 1)[1].mT
-        if route == "streaming":
-            learner: Learner = Streaming(rows, kernel or scaled(BaKerKernel(rows.x.size(-1)), batch_shape), mean)
-        else:
-            kernel = kernel or _variational_kernel(rows, values)
-            learner = Variational(rows, kernel, mean, self.num_inducing)
-        y = None if rows.num_classes else values.squeeze(-1)
-        stand_in = GaussianLikelihood() if rows.likelihood else learner.likelihood  # the values are latent ones
-        initialize_from_data(learner.double().model, rows.x, y, likelihood=stand_in)
-        if is_default:
-            equalize_lengthscales(learner.model.covar_module)
-        return learner
-
-    def _kl_weights(self, learner: Learner, rows: Rows) -> Sequence[float]:
-        """The default field can shrink an unused output to zero at no cost in KL, so a lower weight gains nothing."""
-        weights = super()._kl_weights(learner, rows)
-        is_tuned = self.kernel is not None and learner.route == "dense" and not (rows.num_classes or rows.likelihood)
-        return weights if is_tuned or not isinstance(learner, BlockLearner) else weights[:1]
-
-    def _continued(self, rows: Rows, route: str) -> Learner:
-        """A learner with copies of the fitted parts."""
-        predictor = self._predictor
-        if (route == "variational") != (self.route_ == "variational") or (
-            route == "streaming" and predictor.noise_model
-        ):
-            raise ValueError(f'A fit on route="{self.route_}" cannot continue on "{route}". Set warm_start=False.')
-        fitted: Any = nn.ModuleList([self.model_, predictor.noise_model, predictor.likelihood])  # type: ignore[list-item]
-        model, noise_model, own = replicate(fitted).cpu().train()
-        if route == "variational":
-            rows = rows._replace(likelihood=rows.likelihood and own)
-            learner: Learner = Variational(rows, model.covar_module, model.mean_module, self.num_inducing).double()
-            learner.model, model.likelihood = model, getattr(learner.model, "likelihood", None)
-        elif route == "streaming":
-            learner = Streaming(rows, model.covar_module, model.mean_module).double()
-        else:
-            (model := as_neighbor_gp(model)).__dict__.update(self._sizes(rows, route), uses_all_rows=True)
-            likelihood = own or (rows.noise is None and noise_model) or likelihood_for(rows, 0.1, is_batched=True)[0]
-            learner = BlockLearner(model, likelihood.double(), self._draws(rows, route), True).on(rows)
-        if own is None and learner.noise_model is None and rows.noise is None and predictor.noise is not None:
-            name = "task_noises" if isinstance(learner.likelihood, MultitaskGaussianLikelihood) else "noise"
-            noise = predictor.noise.clamp_min(2 * MIN_NOISE)
-            setattr(learner.likelihood, name, noise.view_as(getattr(learner.likelihood, name)))
-        return learner
-
-    def _with_room_for(self, rows: Rows) -> tuple[Predictor, str]:
-        """An exact GP that would outgrow the dense route moves to neighbours."""
-        old, limit = self._predictor, default_sizes(1, rows.num_outputs)["max_exact_rows"]
-        if (self.route, self.route_) != ("auto", "dense"):
-            return old, self.route_
-        if len(old.model.train_inputs[0]) + sum(len(added.x) for added in old.new_rows) + rows.size <= limit:  # type: ignore[index]
-            return old, self.route_
-        model, noise_model = replicate(nn.ModuleList([old.model, old.noise_model]))  # type: ignore[list-item]
-        (model := as_neighbor_gp(model).eval()).max_exact_rows = 0
-        changes: Any = {"model": model, "noise_model": noise_model, "_frozen": None}
-        if self.num_draws is None:
-            added = tuple(part._replace(noise=part.noise.mean(0, keepdim=True)) for part in old.new_rows)
-            changes |= {"num_draws": 1, "uses_medians": True, "new_rows": added}
-        return replace(old, **changes), "neighbors"
-
-    def _check_memory(self, rows: Rows, route: str, num_inducing: int) -> None:
-        device = torch.device(self.device)
+    def _check_memory(self, rows: Rows, route: str) -> None:
+        device, size = torch.device(self.device), min(check_count("num_inducing", self.num_inducing), rows.size)
         if route == "dense":
             require_dense_memory((rows.num_outputs, rows.size), device)
         elif route == "variational":
-            size = min(num_inducing, rows.size)
             work = f"A variational GP with {size:,} inducing points"
             require_memory(MATRIX_BYTES * rows.num_outputs * size**2, device, work, "Lower num_inducing.")
 
-    def _field(self, num_rows: int, num_dims: int, batch_shape: torch.Size) -> BaKerField:
-        return default_field(num_rows, num_dims, batch_shape)
+    def _further_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+        raise NotImplementedError
 
-    def _route(self, rows: Rows, kernel: Kernel | None) -> str:
-        """:param kernel: The user's."""
-        route = check_option("route", self.route, ("auto", "dense", "neighbors", "streaming", "variational"))
-        with torch.no_grad():
-            has_features = route == "streaming" if kernel is None else features_of(kernel(rows.x[:2])) is not None
-        can_stream = has_features and not rows.num_classes and rows.likelihood is None and rows.num_outputs == 1
-        if route == "streaming" and not can_stream:
-            raise ValueError(
-                'route="streaming" is for regression on one target with Gaussian noise, and a kernel that has finitely '
-                'many features, such as BaKerKernel. Use route="auto".'
-            )
-        if route != "auto":
-            return route
-        if rows.size <= default_sizes(1, rows.num_outputs)["max_exact_rows"]:
-            return "dense"
-        return "streaming" if can_stream else "neighbors"
-
-
-def _variational_kernel(rows: Rows, values: torch.Tensor) -> Kernel:
-    """A smooth and a rough Matern kernel behind one warp, and the terms of time."""
-    units, batch_shape = column_units(rows.x), batch_of(rows.num_outputs)
-    smooth, rough = (scaled(matern(nu, units, batch_shape), batch_shape) for nu in SMOOTHNESS)
-    kernel = warped(smooth + rough, units, is_regression=True)
-    return kernel if rows.time is None else TimeKernel(kernel, rows.x, values.mT.squeeze(0), *rows.time)
-
-
-def _class_likelihood(num_classes: int) -> Likelihood | None:
-    if not num_classes:
-        return None
-    return BernoulliLikelihood() if num_classes == 2 else MultinomialProbitLikelihood()
+    def _add(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Any:
+        """``partial_fit``, after a first fit."""
+        x, predictor, route = self._inputs(X), self._predictor, self.route_
+        with cpu_by_default(), torch.inference_mode(False), private_generator(0):
+            targets = self._further_targets(x, y, sample_weight, noise)
+            targets = targets if sample_weight is None else targets._replace(weight=targets.weight / self._weight_unit)
+            rows = encoded(predictor, x, targets, None)
+            if (self.route, route) == ("auto", "dense"):
+                predictor, route = with_room_for(predictor, rows, keeps_draws=self.num_draws is not None)
+            predictor.add(rows)
+        self._predictor, self.route_ = predictor, route
+        return self
 
 
 class BaKerGPRegressor(Regressor, _GP):
@@ -340,4 +270,4 @@ class BaKerGPClassifier(Classifier, _GP):
         if isinstance(self.class_weight, str):
             raise ValueError('class_weight="balanced" depends on all rows. For partial_fit, give it as a dictionary.')
         weight = as_weights(sample_weight, len(x)) * [(self.class_weight or {}).get(label, 1) for label in y]
-        return Targets(np.searchsorted(known, y), weight, num_classes=len(known))
+        return Targets(np.searchsorted(known, y), weight, "classes", num_classes=len(known))

@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..linalg.moments import Moments
-from .likelihoods import observations_of
+from .outputs import observations_of
 from .predictor import Predictor
 
 NUM_ROWS = 256
@@ -23,10 +22,10 @@ def importances(predictor: Predictor, num_columns: int) -> np.ndarray:
     rows, effects = encoding.rows[:NUM_ROWS], np.zeros(num_columns)
 
     def predictions(features: Tensor) -> Tensor:
-        latent = Moments(*predictor.outputs(predictor.raw_outputs, features)[:2])
+        latent = predictor.corrected(predictor.run(features), features).latent
         if predictor.targets is not None:
             return latent.mean.mean(0)
-        return observations_of(predictor.likelihood, latent).approximate_log_probs().exp().mean(0)
+        return observations_of(predictor.parts.likelihood, latent).approximate_log_probs().exp().mean(0)
 
     expected = predictions(rows)
     for column in encoding.source.unique().tolist():

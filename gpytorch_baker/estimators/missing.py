@@ -1,26 +1,13 @@
 """Predictions at rows with unknown values, as averages over what those values may be."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._utils.host import is_traced
 from .encoding import CHUNK_ROWS, NUM_DONORS, Encoding
-
-
-class Outputs(NamedTuple):
-    """A model's latent means and variances under each draw, and the variances of a Gaussian noise: ``K x n x T``."""
-
-    mean: Tensor
-    variance: Tensor
-    noise: Tensor
-
-    @property
-    def total_variance(self) -> Tensor:
-        """Of an observation under the mixture, ``n x T``."""
-        return (self.variance + self.noise + (self.mean - self.mean.mean(0)).square()).mean(0)
+from .outputs import Outputs
 
 
 def with_unknowns(

@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..nn import BaKerNet
-from .base import Classifier, Estimator, Regressor
-from .learner import Learner
-from .likelihoods import likelihood_for
-from .net_learners import Network
+from .._utils.seeds import permutation
+from .base import Estimator
+from .classifier import Classifier
+from .early_stopping import BaKerNetTraining
+from .predictor import Predictor
+from .recipes import Parts
+from .regressor import Regressor
 from .rows import Rows
+from .support import MAX_ROWS, Support
+from .training import Training
+
+LEARNING_RATE, BATCH_SIZE = 0.02, 256
 
 
 class _Net(Estimator):
@@ -17,12 +23,18 @@ class _Net(Estimator):
     copula: Any
     posterior: str
 
-    def _learner(self, rows: Rows) -> Learner:
-        likelihood, count = likelihood_for(rows, 0.5)
-        options = {"spectrum": self.spectrum, "copula": self.copula, "posterior": self.posterior}
-        net = BaKerNet(rows.x.size(-1), count, widths=self.widths, **options)
-        net.standardize.initialized.fill_(True)  # the columns are standardized already
-        return Network(net, likelihood).float()
+    def _train(self, rows: Rows) -> Training:
+        options = {"widths": self.widths, "spectrum": self.spectrum, "copula": self.copula, "posterior": self.posterior}
+        recipe = {"kind": "net", "likelihood": rows.likelihood, "num_outputs": rows.num_classes or rows.num_outputs}
+        parts = Parts(recipe | {"num_dims": rows.x.size(-1), "options": options}).float()
+        return BaKerNetTraining(parts, rows, self._options(), LEARNING_RATE, BATCH_SIZE).run()
+
+    def _calibrate(self, predictor: Predictor, training: Training, may_narrow: bool = True) -> None:
+        """The network is periodic, so its own variance stays small far from the training rows."""
+        super()._calibrate(predictor, training)
+        if len(x := training.rows.x.double().unique(dim=0)) > 1:
+            x = x[permutation(len(x))[:MAX_ROWS]]
+            predictor.support = Support.of(x.numpy(), predictor.run(x).mean.mean(0).numpy())
 
 
 class BaKerNetRegressor(Regressor, _Net):

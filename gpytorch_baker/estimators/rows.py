@@ -1,22 +1,23 @@
-"""The one source of training data for learners, validation and calibration: distinct, weighted, standardized rows."""
+"""The one source of training data for models, validation and calibration: distinct, weighted, standardized rows."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gpytorch.likelihoods import Likelihood
 from scipy import stats
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from .._utils.checks import warn
 from .._utils.rows import distinct_indices
+from .._utils.seeds import permutation
 from .._utils.source import Source
 from ..initialization.targets import is_regression
+from ..likelihoods.propagation import first_sites
 from ..models.field_gp import MIN_NOISE
 from .encoding import CALENDAR, Encoding, Table, learn_encoding
+from .recipes import GAUSSIAN, other_likelihood
 from .units import MAX_SIGMAS, Units, has_outliers
 
 MIN_GROUPS = 25  # with fewer distinct inputs, none is held out for validation
@@ -27,15 +28,15 @@ class Targets(NamedTuple):
     """The checked arguments of ``fit``, but for the inputs.
 
     :param y: ``n x T``, or class indices, ``n``.
+    :param likelihood: As in a recipe.
     :param num_classes: 0 for regression.
-    :param likelihood: A regression's, unless its noise is Gaussian.
     """
 
     y: np.ndarray
     weight: np.ndarray
+    likelihood: Any
     noise: np.ndarray | None = None
     num_classes: int = 0
-    likelihood: Likelihood | None = None
 
 
 class Time(NamedTuple):
@@ -55,7 +56,9 @@ class Rows(NamedTuple):
     :param position: Each row's index among all training rows.
     :param noise: The known noise variances, ``n x T``.
     :param num_classes: 0 for regression.
-    :param likelihood: A regression's, unless its noise is Gaussian.
+    :param likelihood: As in a recipe.
+    :param encoding: What has made ``x`` of a table's numbers.
+    :param units: Those of a regression's targets.
     :param time: The feature that is time, if there is one.
     :param source: If the inputs stay outside memory, ``x`` is ``n`` indices into this. A batch and a sample have been
         read, and for a backbone their ``x`` may be a tuple or a dict.
@@ -68,7 +71,9 @@ class Rows(NamedTuple):
     position: Tensor
     noise: Tensor | None = None
     num_classes: int = 0
-    likelihood: Likelihood | None = None
+    likelihood: Any = "gaussian"
+    encoding: Encoding | None = None
+    units: Units | None = None
     time: Time | None = None
     source: Source | None = None
 
@@ -86,6 +91,21 @@ class Rows(NamedTuple):
         """The targets to start a model from. With known noise they are clipped, since a very noisy one may be huge."""
         return self.y if self.noise is None else self.y.clamp(-4, 4)
 
+    @property
+    def is_gaussian(self) -> bool:
+        return self.likelihood in GAUSSIAN
+
+    def gaussian_observations(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The targets, the known noise and the weights, as an exact GP takes them: with several targets as a batch."""
+        noise = None if self.noise is None else self.noise.mT.squeeze(0)
+        return self.y.mT.squeeze(0), noise, None if (self.weight == 1).all() else self.weight
+
+    def latent_values(self) -> Tensor:
+        """What a regression's latent function starts from: ``T x n``."""
+        if self.is_gaussian:
+            return self.clipped_y.mT
+        return first_sites(other_likelihood(self.likelihood), self.y[:, 0], self.weight, 1)[1]
+
     def take(self, index: Tensor) -> "Rows":
         return Rows(*(part[index] if isinstance(part, Tensor) else part for part in self))  # type: ignore[arg-type]
 
@@ -98,11 +118,15 @@ class Rows(NamedTuple):
         """Random batches without end. Each pass over the rows is cut into equal parts of at most ``size``."""
         while True:
             parts = min(-(-self.size // size), max(self.size // 2, 1))
-            yield from self._read(torch.randperm(self.size).tensor_split(parts))
+            yield from self._read(permutation(self.size).tensor_split(parts))
 
     def sample(self, size: int) -> "Rows":
+        """At most ``size`` random rows, with their inputs read."""
+        return next(self._read([permutation(self.size)[:size]]))
+
+    def subset(self, size: int) -> "Rows":
         """At most ``size`` random rows."""
-        return next(self._read([torch.randperm(self.size)[:size]]))
+        return self.take(permutation(self.size)[:size])
 
     def _read(self, batches: Sequence[Tensor]) -> Iterator["Rows"]:
         if self.source is None:
@@ -114,21 +138,9 @@ class Rows(NamedTuple):
         """With the embeddings of a backbone in the place of the inputs."""
         return self._replace(x=embed(self.x if self.source is None else self.source.take(self.x)), source=None)
 
-    def first_views(self) -> "Rows":
-        """Of embeddings that may be augmented, ``n x V x d``."""
-        return self._replace(x=self.x[:, 0]) if self.x.dim() > 2 else self
-
     def inputs(self, device: torch.device) -> Tensor | DataLoader:
         """All inputs in their order, as ``predict`` takes them."""
         return self.x.to(device) if self.source is None else self.source.take(self.x).loader()
-
-    def input_loader(self, size: int) -> DataLoader:
-        """The inputs in shuffled batches of equal size: at least two batches, of at least two and at most ``size``."""
-        x = self.x if self.size > 1 else self.x.repeat_interleave(2, 0)
-        size = max(len(x) // max(math.ceil(len(x) / size), 2), 2)
-        if self.source is None:
-            return DataLoader(TensorDataset(x), size, shuffle=True)
-        return self.source.take(x).loader(size, shuffle=True)
 
     def hold_out(self) -> tuple["Rows", "Rows | None"]:
         """Training rows and validation rows. Equal inputs stay together, and each class stays in training.
@@ -141,7 +153,7 @@ class Rows(NamedTuple):
         num_groups = int(group.max()) + 1
         if num_groups < MIN_GROUPS:
             return self, None
-        order = torch.randperm(num_groups)
+        order = permutation(num_groups)
         if self.num_classes:  # sorted by class, every k-th group makes a stratified sample
             labels = np.zeros(num_groups, dtype=np.int64)
             labels[self.group.numpy()] = self.y.numpy()
@@ -155,8 +167,8 @@ class Rows(NamedTuple):
 
 def training_rows(
     x: np.ndarray, targets: Targets, table: Table | None, repeats: str | None, units: Units | None = None
-) -> tuple[Rows, Encoding | None, Units | None]:
-    """The rows of checked data, the encoding of a table's inputs, and the units of a regression's targets.
+) -> Rows:
+    """The rows of checked data.
 
     :param table: None for inputs that the model takes as they are.
     :param repeats: See :func:`likelihood_powers`. With None, the weights are those powers.
@@ -170,7 +182,7 @@ def training_rows(
     values = torch.from_numpy(y)
     if units is not None:
         values = (values - torch.from_numpy(units.center)) / torch.from_numpy(units.scale)
-        values = values.clamp(-MAX_SIGMAS, MAX_SIGMAS) if likelihood is None else values
+        values = values.clamp(-MAX_SIGMAS, MAX_SIGMAS) if likelihood in GAUSSIAN else values
         noise = None if noise is None else (noise / units.scale**2).clip(MIN_NOISE)
     features, encoding, time = torch.from_numpy(x), None, None
     if table is not None:
@@ -178,13 +190,12 @@ def training_rows(
         time = _time(encoding, table)
     arrays = (weight, group, np.arange(len(y), dtype=np.int64), noise)
     parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
-    rows = Rows(features, values, *parts)._replace(num_classes=num_classes, likelihood=likelihood, time=time)
-    return rows, encoding, units
+    return Rows(features, values, *parts, num_classes, likelihood, encoding, units, time)  # type: ignore[call-arg]
 
 
-def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likelihood: Likelihood | None) -> Units:
-    if likelihood is not None:  # only one with a location and a scale can take the targets in other units
-        has_scale = is_regression(torch.from_numpy(y), likelihood)
+def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likelihood: Any) -> Units:
+    if likelihood not in GAUSSIAN:  # only one with a location and a scale can take the targets in other units
+        has_scale = is_regression(torch.from_numpy(y), other_likelihood(likelihood))
         return Units.of_outlying_targets(y, weight) if has_scale else Units(np.zeros(1), np.ones(1))
     if noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
         warn(
@@ -194,11 +205,11 @@ def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likeliho
     return Units.of_targets(y, weight, noise)
 
 
-def _plain_targets(y: Tensor, num_classes: int, likelihood: Likelihood | None) -> np.ndarray:
+def _plain_targets(y: Tensor, num_classes: int, likelihood: Any) -> np.ndarray:
     """Targets whose means show the effect of a level or a season: indicators of classes, or ranks if not Normal."""
     if num_classes:
         return np.eye(num_classes)[y.numpy()][:, num_classes == 2 :]
-    return y.numpy() if likelihood is None else stats.rankdata(y.numpy(), axis=0) / len(y)
+    return y.numpy() if likelihood in GAUSSIAN else stats.rankdata(y.numpy(), axis=0) / len(y)
 
 
 def _time(encoding: Encoding, table: Table) -> Time | None:

@@ -1,6 +1,5 @@
 """A fitted estimator as one torch module."""
 
-import copy
 from typing import Any
 
 import torch
@@ -17,6 +16,8 @@ from ..likelihoods.classes import Softmax
 from ..posteriors import NeighborPosterior
 from ..posteriors.exact import MAX_DENSE_SIZE
 from ..prediction import Prediction
+from . import storage
+from .outputs import Outputs, outputs_of
 from .predictor import Predictor
 
 
@@ -34,10 +35,16 @@ class FrozenEstimator(nn.Module):
 
     def __init__(self, predictor: Predictor, input_shape: tuple[int, ...], classes: Tensor | None) -> None:
         super().__init__()
-        self.predictor, self.input_shape = copy.deepcopy(predictor), tuple(input_shape)
+        self.predictor, self.input_shape = storage.copied(predictor), tuple(input_shape)
         self.frozen = self.predictor.new_frozen()
         self.register_buffer("classes", classes)
         self.training = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.stored(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(storage.restored(state))
 
     def train(self, mode: bool = True) -> "FrozenEstimator":
         return self
@@ -66,18 +73,28 @@ class FrozenEstimator(nn.Module):
         if isinstance(observations, Softmax) and self.predictor.inputs is not None and self.predictor.inputs.has_gaps:
             observations.is_network = False  # a missing value gives even a network a variance
 
+    def _is_valid(self, x: Tensor) -> Tensor:
+        """For each row, whether it can be predicted. A graph handles NaN only in columns that had some in training."""
+        is_fine, inputs = x.double().isfinite(), self.predictor.inputs
+        if inputs is not None:
+            columns = torch.arange(x.size(-1))
+            has_gaps = torch.isin(columns, torch.tensor(inputs.has_gaps, dtype=torch.long)) | (not is_traced(x))
+            is_fine = is_fine | (x.isnan() & has_gaps) | ~torch.isin(columns, inputs.source)
+        return is_fine.flatten(1).all(1).cpu()
+
     def _outputs(self, x: Tensor) -> Any:
         frozen, predictor, like = self.frozen, self.predictor, next(self.frozen.parameters())
         x = x.cpu().double() if predictor.inputs is not None else x.to(like) if x.is_floating_point() else x
 
-        def run(rows: Tensor) -> Prediction:
+        def run(rows: Tensor) -> Outputs:
             rows = rows.to(like) if rows.is_floating_point() else rows.to(like.device)
-            return frozen._prediction(as_inputs(frozen._model, rows, "x"), frozen.likelihood)
+            own = frozen._prediction(as_inputs(frozen._model, rows, "x"), frozen.likelihood)
+            return outputs_of(own, predictor.parts)
 
-        prediction = predictor.distribution(run, x)
+        prediction = Prediction(predictor.observations(predictor.outputs(x, run)))
         if is_traced(x):
             self._prepare_export(prediction.observations)
-        is_valid = predictor.is_valid(x)
+        is_valid = self._is_valid(x)
         if self.classes is not None:
             return (prediction.probs @ self.classes.to(prediction.probs)).where(is_valid.unsqueeze(-1), torch.nan)
         is_valid = is_valid.unsqueeze(-1) if prediction.latent.mean.size(-1) > 1 else is_valid

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from .._utils.checks import dtype_of
 from .._utils.chunks import ChunkedGP, sample_arrays
-from .._utils.host import clear_caches, reset_variational_distribution
+from .._utils.host import LAZY_EVALUATION, clear_caches, reset_variational_distribution
 from .._utils.precision import full_precision
 from .._utils.protocols import FinishesStart, HasStart, StartsFromInputs, declares
 from .._utils.rounding import precision_of, warn_if_rounded
@@ -86,7 +86,7 @@ def initialize_from_data(
 
     saved = SavedState(model)
     try:
-        with torch.no_grad(), full_precision(), restoring_modes(model):
+        with torch.no_grad(), full_precision(), restoring_modes(model), LAZY_EVALUATION:
             if not model.training:
                 model.train()
             _check_labels(y, likelihood, initialize_parts(model, inputs, targets))

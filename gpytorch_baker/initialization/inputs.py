@@ -21,7 +21,7 @@ from .._utils.protocols import HasStart, StartsFromInputs, declares
 from .._utils.rounding import is_constant, precision_of
 from .._utils.rows import run_kernels
 from .._utils.seeds import new_seed
-from ..linalg.periodogram import starting_lengthscale
+from ..linalg.lines import starting_lengthscale
 from ..nn import BatchNormExtractor
 from ..nn.statistics import warn_of_inducing_points
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from .._utils.checks import check_tensor
 from .._utils.rows import read_batch, row_dim
+from .._utils.seeds import permutation
 from ..linalg.missing import allows_missing
 
 MAX_ROWS = 2048
@@ -58,7 +59,7 @@ def sample_rows(
         y = y if (len(shape) == dim + 2 and shape[-2] == num_rows) or shape[-1] != num_rows else y.unsqueeze(-1)
     size = _sample_size(inputs[0], dim)
     if num_rows > size:
-        rows = torch.randperm(num_rows, device="cpu")[:size].to(inputs[0].device)
+        rows = permutation(num_rows)[:size].to(inputs[0].device)
         inputs = tuple(part.index_select(dim, rows) for part in inputs)
         y = None if y is None else y.index_select(-2, rows)
     return inputs, y

@@ -13,8 +13,8 @@ from .._utils.host import own_batch_shape
 from .._utils.parameters import fit_to, location_and_spread, set_constrained
 from .._utils.precision import checked_input
 from ..bridge import Bridge, KLTerms, bridges
+from ..linalg.lines import starting_lengthscale
 from ..linalg.missing import MissingTargetsStrategy
-from ..linalg.periodogram import starting_lengthscale
 from ..nn.field import BaKerField
 
 KERNEL_KEYWORDS = ("ard_num_dims", "batch_shape", "active_dims", "lengthscale_prior", "lengthscale_constraint")

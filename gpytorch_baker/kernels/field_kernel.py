@@ -6,17 +6,16 @@ from torch import Tensor
 from .._utils.parameters import location_and_spread, set_constrained
 from ..nn.field import FIRST_LENGTHSCALE, BaKerField, Field, check_field
 from .bridged_kernel import BridgedKernel, take_kernel_keywords
+from .wrapper_kernel import WrapperKernel
 
 DERIVATIVE_KERNELS = (Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad, RBFKernelGradGrad)
 
 
-class FieldKernel(BridgedKernel):
+class FieldKernel(WrapperKernel, BridgedKernel):
     """A base kernel that a field changes from place to place.
 
     A field of the kernel's own has the kernel's ``lengthscale``. A given one brings its own, and may serve others too.
     """
-
-    uses_call_kernel = True
 
     def __init__(
         self, base_kernel: Kernel, num_dims: int, num_outputs: int, field: Field | None, options: dict[str, Any]
@@ -50,6 +49,3 @@ class FieldKernel(BridgedKernel):
 
     def _field_values(self, x: Tensor) -> Tensor:
         return self.field(self._centered(x) / self.lengthscale if self.has_lengthscale else x)
-
-    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return self.base_kernel.num_outputs_per_input(x1, x2)

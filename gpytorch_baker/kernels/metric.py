@@ -8,10 +8,8 @@ from torch import Tensor
 
 from ..linalg.dense import join
 from ..linalg.kernel_matrices import active_columns
-from .modulated_baker_kernel import ModulatedBaKerKernel
-from .monotone import MonotoneInputKernel
-from .seasonal import GrowingKernel, SeasonalKernel, TrendKernel
-from .warped_baker_kernel import WarpedBaKerKernel
+from .seasonal import SeasonalKernel, TrendKernel
+from .wrapper_kernel import WrapperKernel
 
 
 def stationary_inputs(kernel: Kernel, x: Tensor, are_active: bool = False) -> Tensor:
@@ -30,10 +28,6 @@ def stationary_inputs(kernel: Kernel, x: Tensor, are_active: bool = False) -> Te
         x = x.new_zeros(*x.shape[:-1], int(kernel.active_dims.max()) + 1).index_copy(-1, kernel.active_dims, x)
     if isinstance(kernel, ScaleKernel):  # it has its base's active_dims
         return stationary_inputs(kernel.base_kernel, x) * kernel.outputscale.sqrt()[..., None, None]
-    if isinstance(kernel, WarpedBaKerKernel):
-        return stationary_inputs(kernel.base_kernel, kernel.warp(x))
-    if isinstance(kernel, MonotoneInputKernel):
-        return stationary_inputs(kernel.base_kernel, kernel.map(x))
     if isinstance(kernel, SeasonalKernel):
         return kernel.features(x)
     x = active_columns(kernel, x)
@@ -41,8 +35,8 @@ def stationary_inputs(kernel: Kernel, x: Tensor, are_active: bool = False) -> Te
         return kernel.features(x)
     if isinstance(kernel, MultitaskKernel):
         return stationary_inputs(kernel.data_covar_module, x)
-    if isinstance(kernel, (ModulatedBaKerKernel, GrowingKernel)):
-        return stationary_inputs(kernel.base_kernel, x)
+    if isinstance(kernel, WrapperKernel):
+        return stationary_inputs(kernel.base_kernel, kernel.decompose(x).inputs)
     if isinstance(kernel, (AdditiveKernel, ProductKernel)):
         return join([stationary_inputs(term, x) for term in kernel.kernels], -1)
     if isinstance(kernel, PeriodicKernel):  # whose lengthscale is a square

@@ -1,15 +1,13 @@
 from typing import Any
 
 from gpytorch.kernels import Kernel
-from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
-from .._utils.precision import full_precision
-from ..linalg.kernel_matrices import call_kernel, features_of
-from ..linalg.operators import FeatureOperator
+from ..linalg.kernel_matrices import features_of
 from ..nn.field import Field
-from .feature_kernel import FeaturePredictionStrategy, is_same_input
+from .feature_kernel import FeaturePredictionStrategy
 from .field_kernel import FieldKernel
+from .wrapper_kernel import Decomposition
 
 
 class ModulatedBaKerKernel(FieldKernel):
@@ -39,18 +37,9 @@ class ModulatedBaKerKernel(FieldKernel):
         """:math:`e^{g(x)}` under the current draw: ``... x n``."""
         return self._field_values(self._active(x)).squeeze(-1).exp()
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
-        inputs = [self._columns(x) for x in ((x1,) if is_same_input(x1, x2) else (x1, x2))]
-        count = self.num_outputs_per_input(x1, x2)
-        scales = [self._field_values(x).exp() for x in inputs]  # ... x n x 1
-        scales = scales if count == 1 else [scale.repeat_interleave(count, -2) for scale in scales]
-        with full_precision():
-            base = call_kernel(self.base_kernel, inputs[0], inputs[-1], diag, **params)
-        if diag:
-            return base * (scales[0] * scales[-1]).squeeze(-1)
-        if isinstance(base, FeatureOperator) and len(base.factors) == len(scales):
-            return FeatureOperator(*(factor * scale for factor, scale in zip(base.factors, scales, strict=True)))
-        return to_dense(base) * (scales[0] * scales[-1].mT)
+    def decompose(self, x: Tensor) -> Decomposition:
+        x = self._columns(x)
+        return Decomposition(x, self._field_values(x))
 
     def prediction_strategy(self, train_inputs: list[Tensor], *args: Any, **kwargs: Any) -> Any:
         has_features = features_of(args[0].lazy_covariance_matrix[..., :1, :1]) is not None

@@ -1,24 +1,20 @@
 """A kernel on columns that are each stretched and squeezed, without a change of their order."""
 
-from typing import Any
-
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.priors import NormalPrior
-from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from .._utils.parameters import location_and_spread
 from .._utils.rounding import MIN_RESOLUTION
-from ..linalg.kernel_matrices import call_kernel
-from .feature_kernel import is_same_input
+from .wrapper_kernel import Decomposition, WrapperKernel
 
 NUM_PIECES = 8
 PRIOR_STDDEV = 1.0  # of the logarithm of a piece's slope
 QUANTILE_SHARE = 0.5  # how far the first map lies on the way from the identity to the quantile transform
 
 
-class MonotoneInputKernel(Kernel):
+class MonotoneInputKernel(WrapperKernel):
     r""":math:`k_\text{base}(u(x), u(y))`, where each :math:`u_i(x_i)` is increasing, and linear between quantiles.
 
     The slopes are learned. Their prior is centred halfway between the identity and the quantile transform, so a skewed
@@ -32,7 +28,6 @@ class MonotoneInputKernel(Kernel):
     True
     """
 
-    uses_call_kernel = True
     starts: Tensor
     lower: Tensor
     upper: Tensor
@@ -67,9 +62,8 @@ class MonotoneInputKernel(Kernel):
         ratios = self.covariance.sum((-1, -2)).clamp_min(1e-30) / variances.clamp_min(1e-30)
         return (self._pieces(x) * slopes).sum(-1) * ratios.sqrt()
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
-        first = self.map(x1)
-        return call_kernel(self.base_kernel, first, first if is_same_input(x1, x2) else self.map(x2), diag, **params)
+    def decompose(self, x: Tensor) -> Decomposition:
+        return Decomposition(self.map(x))
 
 
 def _log_slopes(kernel: Kernel) -> Tensor:

@@ -105,4 +105,4 @@ def _relative_log_lengthscale(kernel: Kernel) -> Tensor:
 
 
 def _log_lengthscale_distance(kernel: Kernel) -> Tensor:
-    return relative_logs(kernel.raw_lengthscale - getattr(kernel, "log_units", 0)).abs()  # format 2 has no units
+    return relative_logs(kernel.raw_lengthscale - kernel.log_units).abs()

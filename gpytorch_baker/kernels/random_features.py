@@ -18,10 +18,7 @@ from ..linalg.dense import join
 from ..linalg.fourier import fourier_features, waves
 from ..linalg.kernel_matrices import active_columns, evaluate_kernel, features_of
 from .expected_baker_kernel import ExpectedBaKerKernel
-from .modulated_baker_kernel import ModulatedBaKerKernel
-from .monotone import MonotoneInputKernel
-from .seasonal import GrowingKernel
-from .warped_baker_kernel import WarpedBaKerKernel
+from .wrapper_kernel import is_wrapper
 
 NUM_FREQUENCIES = 512
 SMALLEST_TAIL = 1e-10
@@ -70,17 +67,14 @@ class RandomFeatures:
         if inherits(kernel, kernels.MultitaskKernel, "forward"):
             root = torch.linalg.cholesky(kernel.task_covar_module.covar_matrix.to_dense())
             return (base(x)[..., None, :, None] * root[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
-        if inherits(kernel, WarpedBaKerKernel, "forward"):
-            return base.called(kernel._warp(x))
-        if inherits(kernel, ModulatedBaKerKernel, "forward"):
-            x = kernel._columns(x)
-            count = kernel.num_outputs_per_input(x, x)
-            return base.called(x) * kernel._field_values(x).exp().repeat_interleave(count, -2)
-        if inherits(kernel, MonotoneInputKernel, "forward"):
-            return base.called(kernel.map(x))
-        if inherits(kernel, GrowingKernel, "forward"):
-            level = torch.full_like(x[..., :1], kernel.level_variance**0.5)
-            return join([base.called(x), level], -1) * kernel.amplitude(x).unsqueeze(-1)
+        if is_wrapper(kernel):
+            inputs, log_amplitude, constant = kernel.decompose(x)
+            features = base.called(inputs)
+            if constant:
+                features = join([features, torch.full_like(features[..., :1], constant**0.5)], -1)
+            if log_amplitude is None:
+                return features
+            return features * log_amplitude.exp().repeat_interleave(kernel.num_outputs_per_input(x, x), -2)
         if inherits(kernel, ExpectedBaKerKernel, "forward"):
             return self._expected(kernel._centered(x))
         return self._stationary(x)

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
-from linear_operator import to_dense
 from torch import Tensor, nn
 
 from .._utils.parameters import location_and_spread, set_constrained
-from ..linalg.kernel_matrices import call_kernel
 from ..linalg.operators import FeatureOperator
 from ..linalg.seasons import Season
 from .baker_kernel import BaKerKernel
 from .spectral_kernel import FIRST_LINE_SCALE, LINE_WIDTH
+from .wrapper_kernel import Decomposition, WrapperKernel
 
 
 class SeasonalKernel(BaKerKernel):
@@ -62,7 +61,7 @@ class TrendKernel(Kernel):
         return (factors[0] * factors[-1]).sum(-1) if diag else FeatureOperator(*factors)
 
 
-class GrowingKernel(Kernel):
+class GrowingKernel(WrapperKernel):
     r"""Any kernel, with an amplitude that grows or fades with time. Far ahead it grows no faster than linearly.
 
     .. math:: k(x, x') = s(t) \, (k_\text{base}(x, x') + c) \, s(t'), \qquad s(t) \propto \log(1 + e^{1 + b t})
@@ -75,7 +74,6 @@ class GrowingKernel(Kernel):
     tensor([1.0000, 2.6230])
     """
 
-    uses_call_kernel = True
     center, unit = 0.0, 1.0
 
     def __init__(
@@ -86,12 +84,7 @@ class GrowingKernel(Kernel):
         self.base_kernel, self.column, self.level_variance = base_kernel, column, level_variance
         self.register_parameter("growth", nn.Parameter(torch.zeros(())))
 
-    def amplitude(self, x: Tensor) -> Tensor:
-        t = (x[..., self.column] - self.center) / self.unit
+    def decompose(self, x: Tensor) -> Decomposition:
+        t = (x[..., self.column, None] - self.center) / self.unit
         softplus = torch.logaddexp(1 + self.growth * t, x.new_zeros(()))  # ONNX's own lacks float64
-        return softplus / math.log1p(math.e)
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        base = to_dense(call_kernel(self.base_kernel, x1, x2, diag, **params)) + self.level_variance
-        first, second = self.amplitude(x1), self.amplitude(x2)
-        return base * (first * second if diag else first.unsqueeze(-1) * second.unsqueeze(-2))
+        return Decomposition(x, (softplus / math.log1p(math.e)).log(), self.level_variance)

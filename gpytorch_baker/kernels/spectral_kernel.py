@@ -7,7 +7,7 @@ from .._utils.checks import check_count
 from .._utils.parameters import location_and_spread, set_constrained
 from ..bridge import Bridge
 from ..copulas import Copula
-from ..linalg.periodogram import find_lines, regression_pair
+from ..linalg.lines import find_lines, regression_pair
 from .bridged_kernel import BridgedKernel, take_kernel_keywords
 
 MAX_LINES = 8

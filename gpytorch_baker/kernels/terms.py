@@ -29,10 +29,8 @@ from ..linalg.matern import matern_matrix
 from .bridged_kernel import BridgedKernel
 from .feature_kernel import FeatureKernel
 from .matern import MaternKernel, scaled_inputs
-from .modulated_baker_kernel import ModulatedBaKerKernel
-from .monotone import MonotoneInputKernel
-from .seasonal import GrowingKernel, TrendKernel
-from .warped_baker_kernel import WarpedBaKerKernel
+from .seasonal import TrendKernel
+from .wrapper_kernel import is_wrapper
 
 FEATURE_KERNELS = (FeatureKernel, TrendKernel, LinearKernel, RFFKernel, SpectralDeltaKernel)
 
@@ -100,6 +98,7 @@ def terms_of(kernel: Kernel, x: Tensor, are_active: bool = False) -> list[Term]:
 
     :param are_active: Whether ``x`` is what the kernel's ``forward`` takes, as in a lazy kernel matrix.
 
+    >>> from gpytorch_baker.kernels import WarpedBaKerKernel
     >>> kernel, x = ScaleKernel(WarpedBaKerKernel(MaternKernel(), 2)), torch.randn(5, 2)
     >>> torch.allclose(covariance_of_terms(terms_of(kernel, x)).float(), kernel(x).to_dense(), atol=1e-5)
     True
@@ -117,19 +116,11 @@ def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:
         return [term.times(log_scale) for term in _of_forward(kernel.base_kernel, x)]
     if inherits(kernel, AdditiveKernel, "forward"):
         return [term for part in kernel.kernels for term in terms_of(part, x)]
-    if inherits(kernel, WarpedBaKerKernel, "forward"):
-        return terms_of(kernel.base_kernel, kernel._warp(x))
-    if inherits(kernel, ModulatedBaKerKernel, "forward"):
-        log_amplitude = kernel._field_values(x)
-        return [term.times(log_amplitude) for term in terms_of(kernel.base_kernel, x)]
-    if inherits(kernel, MonotoneInputKernel, "forward"):
-        return terms_of(kernel.base_kernel, kernel.map(x))
-    if inherits(kernel, GrowingKernel, "forward"):
-        terms = terms_of(kernel.base_kernel, x)
-        if kernel.level_variance:
-            terms.append(Term.of_features(torch.full_like(x[..., :1], kernel.level_variance**0.5)))
-        log_amplitude = kernel.amplitude(x).log().unsqueeze(-1)
-        return [term.times(log_amplitude) for term in terms]
+    if is_wrapper(kernel):
+        inputs, log_amplitude, constant = kernel.decompose(x)
+        terms = terms_of(kernel.base_kernel, inputs)
+        terms += [Term.of_features(torch.full_like(x[..., :1], constant**0.5))] if constant else []
+        return terms if log_amplitude is None else [term.times(log_amplitude) for term in terms]
     if any(inherits(kernel, kind, "forward") for kind in (MaternKernel, gpytorch.kernels.MaternKernel)):
         return [Term.of(float(kernel.nu), scaled_inputs(kernel, x.double()))]  # x may lie far from zero
     if inherits(kernel, gpytorch.kernels.ConstantKernel, "forward"):

@@ -2,21 +2,19 @@ from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
-from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._utils.parameters import fit_to, location_and_spread
-from .._utils.precision import full_precision
+from .._utils.upgrades import Upgradable
 from ..bridge import Bridge, bridges
-from ..linalg.kernel_matrices import call_kernel
-from ..nn.field import BaKerField, Field
-from .feature_kernel import is_same_input
+from ..nn.field import Field
 from .field_kernel import FieldKernel
+from .wrapper_kernel import Decomposition
 
 DISPLACEMENT_UNIT = 0.2  # in standard deviations of the inputs; it sets how far one step of Adam moves them
 
 
-class WarpedBaKerKernel(FieldKernel):
+class WarpedBaKerKernel(Upgradable, FieldKernel):
     r"""Any kernel, on inputs that a field moves: its lengthscale can then differ from place to place.
 
     .. math:: k(x, y) = k_\text{base}(u(x), u(y)), \qquad u(x) = x + \Phi(x) A
@@ -84,29 +82,8 @@ class WarpedBaKerKernel(FieldKernel):
 
     def warp(self, x: Tensor) -> Tensor:
         """:math:`u(x)` under the current draw, for the active columns: ``... x n x num_dims``."""
-        return self._warp(self._active(x))
+        return self.decompose(self._active(x)).inputs
 
-    def _warp(self, x: Tensor) -> Tensor:
+    def decompose(self, x: Tensor) -> Decomposition:
         x = self._columns(x)
-        return x + self._field_values(x) * (self.spread * DISPLACEMENT_UNIT)
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
-        first = self._warp(x1)
-        second = first if is_same_input(x1, x2) else self._warp(x2)
-        with full_precision():
-            return call_kernel(self.base_kernel, first, second, diag, **params)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for key in list(state):  # in format 1 the kernel held the parts of its field
-            name = key.removeprefix(prefix)
-            if key.startswith(prefix) and name.partition(".")[0] in ("raw_displacement", "bridge"):
-                state[f"{prefix}field.{name}"] = state.pop(key)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        modules = state["_modules"]
-        if "bridge" in modules:  # format 1. The order of the modules decides the seeds of their draws
-            field = BaKerField.of(modules["bridge"], state["_parameters"].pop("raw_displacement"))
-            state["_modules"] = dict(("field", field) if pair[0] == "bridge" else pair for pair in modules.items())
-            del state["num_pairs"]
-        super().__setstate__(state)
+        return Decomposition(x + self._field_values(x) * (self.spread * DISPLACEMENT_UNIT))

@@ -13,6 +13,7 @@ from torch.nn.functional import one_hot
 from .._utils.host import is_traced
 from .._utils.precision import full_precision
 from .._utils.protocols import inherits
+from .._utils.seeds import normal_like
 from ..linalg.moments import Moments
 from .observations import ObservationModel, check_targets, register_observation_model
 from .softmax import check_labels, softmax_logits
@@ -140,9 +141,9 @@ class Softmax(Classes):
         return self._logits(self._by_row(f)).log_softmax(-1)
 
     def expected_log_prob(self, y: Tensor) -> Tensor:
-        """By antithetic samples from the global generator. Correlations between the outputs are left out."""
+        """By antithetic samples. Correlations between the outputs are left out."""
         mean, variance, _ = self.latent
-        noise = torch.randn_like(mean.expand(NUM_TRAINING_SAMPLES // 2, *mean.shape))
+        noise = normal_like(mean.expand(NUM_TRAINING_SAMPLES // 2, *mean.shape))
         return self.log_likelihood(mean + variance.sqrt() * torch.cat([noise, -noise]), y).mean(0)
 
     def approximate_log_probs(self) -> Tensor:

@@ -1,18 +1,21 @@
 """Observations that are an increasing function of those of another observation model."""
 
-import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..linalg.moments import Moments
-from .observations import ObservationModel
+from .observations import ObservationModel, check_targets
 
 
 class Rescaled(ObservationModel):
-    """``center + scale * y``, for the ``y`` of ``inner``. The latent values are rescaled alike."""
+    """``center + scale * y``, for the ``y`` of ``inner``. The latent values are rescaled alike.
 
-    def __init__(self, inner: ObservationModel, center: float, scale: float) -> None:
+    :param center: A number, or one for each of ``T`` outputs; like ``scale``.
+    """
+
+    def __init__(self, inner: ObservationModel, center: Tensor | float, scale: Tensor | float) -> None:
         self.inner, self.center, self.scale = inner, center, scale
         self.latent = Moments(center + scale * inner.latent.mean, scale**2 * inner.latent.variance)
 
@@ -21,7 +24,10 @@ class Rescaled(ObservationModel):
         return self.inner.export_obstacle
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return self.inner.log_prob((y.double() - self.center) / self.scale) - math.log(self.scale)
+        if (shape := self.latent.mean.shape[1:])[-1] > 1:
+            check_targets("y", y, shape, 2)
+        log_scale = torch.as_tensor(self.scale, dtype=torch.float64).log().sum()
+        return self.inner.log_prob((y.double() - self.center) / self.scale) - log_scale
 
     def moments(self) -> tuple[Tensor, Tensor]:
         mean, variance = self.inner.moments()
@@ -36,11 +42,13 @@ class Rescaled(ObservationModel):
     def sample(self, f: Tensor) -> Tensor:
         return self.center + self.scale * self.inner.sample((f - self.center) / self.scale)
 
+    def under(self, draws: Tensor) -> ObservationModel:
+        return Rescaled(self.inner.under(draws), self.center, self.scale)
+
 
 class LogNormal(ObservationModel):
     """``exp(y)``, for the ``y`` of ``inner``, whose noise is Gaussian. The latent values stay logarithms.
 
-    >>> import torch
     >>> from gpytorch_baker.likelihoods.gaussian import Gaussian
     >>> zeros = torch.zeros(1, 1, 1)
     >>> LogNormal(Gaussian(None, Moments(zeros, zeros), noise=2.0)).moments()[0]
@@ -55,7 +63,7 @@ class LogNormal(ObservationModel):
     def log_prob(self, y: Tensor) -> Tensor:
         if not (y > 0).all():
             raise ValueError("y has values outside the support of a log-normal distribution, which is positive.")
-        return self.inner.log_prob(y.log()) - self.inner.as_outputs("y", y).log().sum(-1)
+        return self.inner.log_prob(logs := y.log()) - (logs.sum(-1) if self.latent.mean.size(-1) > 1 else logs)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         location, variance = self.inner.moments()

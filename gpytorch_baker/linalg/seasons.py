@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, signal, stats
+from scipy import signal, stats
 
-MIN_TIMES, MIN_USUAL_TIMES, MAX_GRID_SIZE = 16, 8, 2**17
+from .periodogram import OVERSAMPLING, PEAK_WIDTH, Periodogram, evenly_spaced
+
+MIN_TIMES, MIN_USUAL_TIMES = 16, 8
 MIN_CYCLES, MIN_USUAL_CYCLES = 2.75, 1.5  # in the range of the times. Anything slower is trend
-OVERSAMPLING = 8
-PEAK_WIDTH = 1.5  # in cycles, to either side
 MAX_SEASONS = 4
 SCANNED_HARMONICS, FIRST_HARMONICS, MAX_HARMONICS = 12, 6, 32  # the first are always kept, later ones if they stand out
 MAX_LOG_FACTOR = 16  # of one line, so that a period that explains many lines wins over the strongest of them
@@ -31,34 +31,6 @@ class Season(NamedTuple):
     variances: np.ndarray
 
 
-class _Spectrum:
-    """The periodogram of evenly spaced values, in cycles over their length, without a quadratic trend.
-
-    :param lines: Sinusoids of these frequencies are removed too. Their amplitudes may change linearly.
-    """
-
-    def __init__(self, values: np.ndarray, lines: np.ndarray) -> None:
-        times = np.linspace(-0.5, 0.5, len(values), endpoint=False)[:, None]
-        taper = signal.windows.tukey(len(values) + 2, 0.3)[1:-1, None]
-        waves = np.exp(2j * math.pi * times * lines).view(float)
-        design = taper * np.hstack([times ** np.arange(3), waves, times * waves])
-        residual = taper * values - design @ np.linalg.lstsq(design, taper * values, rcond=None)[0]
-        transform = fft.rfft(residual, OVERSAMPLING * len(values), 0)
-        self.power = 2 * np.square(abs(transform)).mean(1) / taper.sum() ** 2  # a sinusoid's variance, at its peak
-        self.cycles = np.arange(len(self.power)) / OVERSAMPLING
-
-    def at(self, cycles: np.ndarray) -> np.ndarray:
-        """Beyond the Nyquist frequency, the power of the alias."""
-        return np.interp(self.cycles[-1] - abs(self.cycles[-1] - cycles), self.cycles, self.power)
-
-    def background(self, octaves: float) -> np.ndarray:
-        """The mean power that the median below, or that above, each frequency implies: whichever is more."""
-        knots, ratios = np.geomspace(2, self.cycles[-1], 256), 2 ** np.linspace(0, octaves, 64)
-        sides = (knots[:, None] - PEAK_WIDTH) / ratios, (knots[:, None] + PEAK_WIDTH) * ratios
-        medians = np.maximum(*(np.median(self.at(side.clip(1)), 1) for side in sides))
-        return np.interp(self.cycles, knots, medians) / math.log(2)
-
-
 def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float] = ()) -> list[Season]:
     """The seasons of the targets ``y`` (``n x T``), the shortest first. The ``times`` may repeat and have gaps.
 
@@ -69,18 +41,15 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
     >>> [round(season.period) for season in find_seasons(t, y[:, None])]
     [7, 30]
     """
-    times, place, counts = np.unique(times, return_inverse=True, return_counts=True)
-    if len(times) < MIN_USUAL_TIMES or not np.ptp(y, axis=0).any():
+    count = len(np.unique(times))
+    if count < MIN_USUAL_TIMES or not np.ptp(y, axis=0).any():
         return []
-    span = times[-1] - times[0]
-    grid = np.linspace(times[0], times[-1], round(min(span / np.median(np.diff(times)) + 1, MAX_GRID_SIZE)))
-    values = np.column_stack([np.interp(grid, times, np.bincount(place, column) / counts) for column in y.T])
-    length, lines = span * len(grid) / (len(grid) - 1), np.empty(0)
+    (values, length), lines = evenly_spaced(times, y), np.empty(0)
     seasons: list[Season] = []
-    rest = whole = _Spectrum(values, lines)
+    rest = whole = Periodogram(values, lines)
     background = whole.background(1).clip(MIN_BACKGROUND * y.var(0).mean())
-    usual = [cycles for p in sorted(usual_periods) if MIN_USUAL_CYCLES <= (cycles := length / p) < 0.49 * len(grid)]
-    while len(seasons) < MAX_SEASONS and (usual or len(times) >= MIN_TIMES):
+    usual = [length / p for p in sorted(usual_periods) if MIN_USUAL_CYCLES <= length / p < 0.49 * len(values)]
+    while len(seasons) < MAX_SEASONS and (usual or count >= MIN_TIMES):
         # Further seasons must be sharp, or the flanks of one broad peak would count as several.
         limit = np.maximum(background, rest.background(0.2)) if seasons and not usual else background
         cycles = usual.pop(0) if usual else _best_fundamental(rest, limit, lines)
@@ -88,11 +57,11 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
             break
         harmonics = _harmonics(rest, background, cycles, lines)
         seasons.append(Season(length / cycles, harmonics / length, whole.at(harmonics)))
-        rest = _Spectrum(values, lines := np.append(lines, harmonics))
+        rest = Periodogram(values, lines := np.append(lines, harmonics))
     return sorted(seasons, key=lambda season: season.period)
 
 
-def _best_fundamental(spectrum: _Spectrum, background: np.ndarray, lines: np.ndarray) -> float | None:
+def _best_fundamental(spectrum: Periodogram, background: np.ndarray, lines: np.ndarray) -> float | None:
     """The most probable one, if its odds against none reach ``MIN_ODDS``. All octaves are equally likely."""
     cycles, ratios = spectrum.cycles, spectrum.power / background
     count = np.minimum(2 + cycles / 2, 32)  # a background from few values makes the ratio's tail that of an F
@@ -112,7 +81,7 @@ def _best_fundamental(spectrum: _Spectrum, background: np.ndarray, lines: np.nda
     return float(near[np.interp(near[:, None] * orders, cycles, spectrum.power, right=0).sum(1).argmax()])
 
 
-def _harmonics(spectrum: _Spectrum, background: np.ndarray, cycles: float, lines: np.ndarray) -> np.ndarray:
+def _harmonics(spectrum: Periodogram, background: np.ndarray, cycles: float, lines: np.ndarray) -> np.ndarray:
     """The multiples of a fundamental that are worth a line, and that are not among the ``lines`` already."""
     orders = np.arange(1, min(int((spectrum.cycles[-1] + 0.5) / cycles), MAX_HARMONICS**2) + 1)
     orders = orders[(orders == 1) | ~_is_near(orders * cycles, lines)]

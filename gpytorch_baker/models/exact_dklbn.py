@@ -15,7 +15,7 @@ from .._utils.protocols import inherits
 from .._utils.rows import embedder_of
 from ..likelihoods.observations import observation_model_type
 from ..nn import BatchNormExtractor
-from ..nn.backbone_extractor import BackboneExtractor
+from ..nn.extractor import BackboneExtractor
 from ..posteriors import ModelPosterior, Posterior
 from ..posteriors.exact import exact_posterior
 from .dklbn import check_extractor

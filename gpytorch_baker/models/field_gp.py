@@ -26,7 +26,7 @@ from ..kernels.priors import (
 from ..likelihoods import HeteroskedasticLikelihood
 from ..nn.field import BaKerField, FieldPart, check_field
 from .nearest_neighbor_gp import NearestNeighborGP
-from .series import TimeKernel
+from .series import Series, TimeKernel
 
 SMOOTHNESS = (2.5, 0.5)
 NUM_OTHER_OUTPUTS = len(SMOOTHNESS) + 2  # after the warp: an amplitude for each term, the noise and the mean
@@ -115,7 +115,7 @@ class FieldGP(NearestNeighborGP):
         train_y: Tensor,
         likelihood: Likelihood | None = None,
         *,
-        time: int | str | None = "auto",
+        time: int | str | Series | None = "auto",
         periods: Sequence[float] = (),
         field: BaKerField | None = None,
         **options: Any,
@@ -124,7 +124,7 @@ class FieldGP(NearestNeighborGP):
         (num_rows, num_dims), batch_shape, units = x.shape, y.shape[:-1], column_units(x.detach())
         if time == "auto":
             time = 0 if num_dims == 1 else None
-        if time is not None and time not in range(num_dims):
+        if not (time is None or isinstance(time, Series) or time in range(num_dims)):
             raise ValueError(f"time must be None or the number of a column, 0 to {num_dims - 1}, but got {time!r}.")
         field = default_field(num_rows, num_dims, batch_shape) if field is None else field
         check_field(field, num_dims, num_dims + NUM_OTHER_OUTPUTS, {})
@@ -132,7 +132,8 @@ class FieldGP(NearestNeighborGP):
         variance = location_and_spread(values.unsqueeze(-1))[1][..., 0, 0].square()
         kernel = _field_kernel(field, units, variance)
         if time is not None:
-            kernel = TimeKernel(kernel, x.detach(), values, int(time), periods)
+            series = time if isinstance(time, Series) else Series.of(x.detach(), values, int(time), periods)
+            kernel = TimeKernel(kernel, series, num_dims)
         if likelihood is None:
             floor = GreaterThan(MIN_NOISE * variance.unsqueeze(-1), torch.exp, torch.log)
             likelihood = HeteroskedasticLikelihood(num_dims, field=field.part(num_dims + 2), noise_constraint=floor)

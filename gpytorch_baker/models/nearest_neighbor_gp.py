@@ -16,6 +16,7 @@ from .._utils.host import GaussianLikelihoodBase
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
 from .._utils.rows import as_inputs
+from .._utils.upgrades import Upgradable
 from ..kernels.terms import Term, covariance_of_terms, terms_of
 from ..likelihoods.gaussian import known_noise, power_term, row_noise
 from ..likelihoods.sites import regression_targets
@@ -29,7 +30,7 @@ from .field_mean import FieldMean
 from .training_neighbors import TrainingNeighbors
 
 
-class NearestNeighborGP(ExactGP):
+class NearestNeighborGP(Upgradable, ExactGP):
     r"""A GP in which each row depends on a few near rows only (Vecchia's approximation), for any number of rows.
 
     .. math:: p(y) \approx \prod_i p\big(y_i \mid y_{N(i)}\big)
@@ -69,8 +70,6 @@ class NearestNeighborGP(ExactGP):
     """
 
     weights: Tensor | None
-    # A model that was pickled in format 2 goes on predicting from the same neighbours alone.
-    uses_all_rows, num_inducing, max_exact_rows = False, None, 0
 
     def __init__(
         self,
@@ -148,12 +147,13 @@ class NearestNeighborGP(ExactGP):
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
     @property
-    def _has_own_forward(self) -> bool:
+    def has_plain_prior(self) -> bool:
+        """Whether the prior is ``mean_module`` and ``covar_module`` at the inputs, and no subclass has changed that."""
         return getattr(self.forward, "__func__", None) is _OWN_FORWARD
 
     def row_prior(self, x: Tensor) -> RowPrior:
         """The part of :meth:`forward` that is done for each row by itself. Call it within ``sharing_field_values``."""
-        if self._has_own_forward:
+        if self.has_plain_prior:
             return RowPrior(self.mean_module(x).unsqueeze(-1), terms_of(self.covar_module, x))
         mean = self.forward(x).loc.unsqueeze(-1)
         return RowPrior(mean, [Term.of(lambda rows: self.forward(rows).lazy_covariance_matrix, x)])
@@ -163,13 +163,9 @@ class NearestNeighborGP(ExactGP):
         known = known_noise(self.likelihood)
         return row_noise(self.likelihood, [x], index.shape, None if known is None else gather(known, index))
 
+    @full_precision()
     def log_densities(self, index: Tensor) -> Tensor:
         """:math:`\\log p(y_i \\mid y_{N(i)})` of these ``m`` training rows: ``m x batch_shape``, in float64."""
-        return self.conditionals(index)[0]
-
-    @full_precision()
-    def conditionals(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``log_densities``, and the variances of those Normal distributions."""
         self._check_rows()
         inputs, targets = self.train_inputs[0], self._targets
         check_tensor("train_x", inputs[:0], dtype_of(self))  # only its dtype, since this runs in every step
@@ -183,7 +179,7 @@ class NearestNeighborGP(ExactGP):
         shift, variance = conditionals(covariance_of_terms(prior.terms), scaled, residual := y - prior.mean[..., 0], 1)
         error, variance = residual[..., -1] - shift[..., 0], variance[..., 0] + scaled[..., -1]
         density = -0.5 * (error.square() / variance + (2 * math.pi * variance).log())
-        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1]), variance
+        return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1])
 
     @torch.no_grad()
     def build_posterior(self) -> Posterior:
@@ -201,7 +197,7 @@ class NearestNeighborGP(ExactGP):
         factor = noisy_factor(covariance_of_terms(terms), noise)
         white = torch.linalg.solve_triangular(factor, (y.unsqueeze(-1) - mean).double(), upper=False)
         posterior = DensePosterior(self, Conditional(factor, white, torch.ones_like(white, dtype=torch.bool)))
-        posterior.num_bytes, posterior.takes_turns = factor.nbytes, not self._has_own_forward
+        posterior.num_bytes, posterior.takes_turns = factor.nbytes, not self.has_plain_prior
         return posterior
 
     def _clear_cache(self) -> None:

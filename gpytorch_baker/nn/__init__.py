@@ -1,6 +1,6 @@
 """Networks whose weights, or whose batch-norm statistics, are random."""
 
-from .backbone_extractor import parameter_groups
+from .backbone import parameter_groups
 from .extractor import BatchNormExtractor
 from .field import BaKerField
 from .layers import BaKerConv2d, BaKerLinear

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.batches import count_rows, map_tensors, tensors_of
-from .._utils.checks import check_option, check_tensor, dtype_of
+from .._utils.checks import check_option, check_positive, check_tensor, dtype_of
 from .._utils.host import BatchNorm, replicate
 from .._utils.precision import backbone_precision
 from .._utils.seeds import generator_for
@@ -15,6 +15,7 @@ from .._utils.source import Source
 
 Pooling = str | Callable[[Any], Tensor]
 EMBEDDING_KEYS = ("sentence_embedding", "image_embeds", "text_embeds")
+BACKBONE_FACTOR = 0.01
 
 
 class Embeddings(Tensor):
@@ -145,3 +146,32 @@ def _mask(states: Tensor, args: tuple[Any, ...], keywords: dict[str, Any]) -> Te
         if isinstance(mask, Tensor) and mask.shape == states.shape[:2]:
             return (mask != 0).long()
     return torch.ones_like(states[..., 0], dtype=torch.long)
+
+
+def center_and_scale(embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of ``n x d`` embeddings, and their root mean square distance from it."""
+    variances, center = torch.var_mean(embeddings, 0, correction=0)
+    return center, variances.sum().sqrt().where(variances.any(), 1)
+
+
+def about_unit_length(deviations: Tensor, scale: Tensor) -> Tensor:
+    r""":math:`e / \sqrt{(s^2 + \|e\|^2) / 2}`, which unlike a normalized embedding loses nothing."""
+    deviations = deviations / scale
+    return deviations / ((1 + (deviations * deviations).sum(-1, keepdim=True)) / 2).sqrt()
+
+
+def parameter_groups(model: nn.Module, lr: float, backbone_factor: float = BACKBONE_FACTOR) -> list[dict[str, Any]]:
+    """The trainable parameters of ``model`` for an optimizer: at ``lr``, but a backbone's at ``backbone_factor * lr``.
+
+    >>> from gpytorch_baker.nn import BatchNormExtractor
+    >>> extractor = BatchNormExtractor.on(nn.Linear(3, 8), trainable=True)
+    >>> [group["lr"] for group in torch.optim.Adam(parameter_groups(extractor, 0.01)).param_groups]
+    [0.01, 0.0001]
+    """
+    lower = check_positive("backbone_factor", backbone_factor, "the default")
+    slow = {p for part in model.modules() if isinstance(part, Backbone) for p in part.parameters()}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"params": [parameter for parameter in trained if parameter not in slow], "lr": lr},
+        {"params": [parameter for parameter in trained if parameter in slow], "lr": lower * lr},
+    ]

@@ -1,12 +1,13 @@
 import itertools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._utils.backward import reenter_in_backward
+from .._utils.batches import count_rows
 from .._utils.checks import check_count, dtype_of
 from .._utils.host import BatchNorm, has_forward_hooks, is_traced, is_transformed, replicate, uncompiled, with_tensors
 from .._utils.parameters import bit_sum, fingerprint
@@ -15,15 +16,12 @@ from .._utils.protocols import inherits
 from .._utils.rows import takes_indices
 from ..draws import RandomModule, random_modules
 from . import architectures
-from .backbone import Backbone, Pooling
+from .backbone import Backbone, Embeddings, Pooling, about_unit_length, center_and_scale
 from .inducing import LeadingRowStatistics, leading_row_statistics
 from .spectral import SpectralBound
 from .stacked import StackedNetwork, can_stack
 from .staleness import InputScale, sources
 from .standardize import Standardize
-
-if TYPE_CHECKING:
-    from .backbone_extractor import BackboneExtractor
 
 COLLECTED = 2  # the value of `_collected` names the kind of fingerprint
 
@@ -146,8 +144,6 @@ class BatchNormExtractor(RandomModule):
         >>> torch.equal(extractor(images), extractor(extractor.embed(images)))
         True
         """
-        from .backbone_extractor import BackboneExtractor  # a subclass
-
         return BackboneExtractor(Backbone(backbone, pooling, trainable), num_features=num_features, num_draws=num_draws)
 
     def norm_layers(self) -> dict[str, BatchNorm]:
@@ -392,6 +388,97 @@ class BatchNormExtractor(RandomModule):
         sizes = [layer.num_features for layer in layers.values()]
         pairs = zip(self.means.split(sizes, -1), self.variances.split(sizes, -1), strict=True)
         return dict(zip(layers, pairs, strict=True))
+
+
+class BackboneExtractor(BatchNormExtractor):
+    r"""What :meth:`BatchNormExtractor.on` returns. For an embedding :math:`e`, its features are
+
+    .. math:: \mathrm{BN}(W z), \qquad z = \frac{e - \bar e}{\sqrt{(s^2 + \| e - \bar e \|^2) / 2}}
+
+    So :math:`z` has about unit length, and unlike a normalized embedding it loses nothing.
+    :func:`~gpytorch_baker.initialize_from_data` sets the mean :math:`\bar e` and the root mean square distance
+    :math:`s` from it, and starts :math:`W z` as the principal components. :math:`W` takes its width from the first
+    embeddings, or from a loaded state.
+    """
+
+    center: Tensor
+    scale: Tensor
+    network: Any
+
+    def __init__(self, backbone: Backbone, *, num_features: int, **options: Any) -> None:
+        head = nn.Sequential(nn.Linear(1, check_count("num_features", num_features), bias=False))
+        head.append(nn.BatchNorm1d(num_features))
+        like = next(backbone.parameters(), torch.zeros(()))
+        head.to(like.device, torch.promote_types(like.dtype, torch.float32))
+        super().__init__(head, num_features=num_features, **options)
+        self.backbone = backbone
+        self.register_buffer("center", self.means.new_zeros(0))
+        self.register_buffer("scale", self.means.new_ones(()))
+
+    def _set_width(self, width: int) -> None:
+        linear = self.network[0]
+        with torch.inference_mode(False):  # the parameter stays the same object, which an optimizer may hold already
+            linear.in_features, self.center = width, self.center.new_zeros(width)
+            linear.weight.data = linear.weight.new_empty(self.num_features, width)
+            linear.reset_parameters()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        if not len(self.center) and (width := len(state.get(f"{prefix}center", ()))):
+            self._set_width(width)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def embed(self, x: Any, *, verbose: bool = False) -> Embeddings:
+        """The backbone's embeddings in eval mode, ``n x d``. The extractor and its model take them for ``x``.
+
+        :param x: Inputs, or a ``Dataset`` or ``DataLoader`` of them, which is read in order.
+        :param verbose: Show a progress bar.
+        """
+        if isinstance(x, Embeddings):
+            return x
+        return self._checked_width(self.backbone.embed(x, verbose=verbose)).as_subclass(Embeddings)
+
+    def detach_backbone(self) -> Backbone:
+        """Take the backbone out, so that the extractor's inputs are embeddings. Its statistics stay valid."""
+        is_current = bool(self._collected) and not self._is_stale()
+        backbone, self.backbone = self.backbone, Backbone(nn.Identity())
+        if is_current:
+            self.store_statistics(self.means, self.variances)
+        return backbone
+
+    def input_embedder(self) -> Callable[[Any], Tensor]:
+        return self.embed
+
+    def _checked_width(self, embeddings: Tensor) -> Tensor:
+        if not len(self.center):
+            self._set_width(embeddings.size(-1))
+        if embeddings.size(-1) != len(self.center):
+            raise ValueError(
+                f"These embeddings have {embeddings.size(-1)} entries, but the first ones had {len(self.center)}. Give "
+                "inputs of the same size, or a pooling that does not depend on it."
+            )
+        return embeddings.to(self.center)
+
+    def normalized(self, x: Any) -> Tensor:
+        """:math:`z`, ``n x d``."""
+        embeddings = x.as_subclass(Tensor).flatten(0, -2) if isinstance(x, Embeddings) else self.backbone(x)
+        return about_unit_length(self._checked_width(embeddings) - self.center, self.scale)
+
+    def _rows(self, x: Any) -> Tensor:
+        return self.normalized(x)
+
+    def leading_shape(self, x: Any) -> torch.Size:
+        return x.shape[:-1] if isinstance(x, Embeddings) else torch.Size([count_rows(x)])
+
+    @torch.no_grad()
+    def initialize_from_inputs(self, x: Any, y: Tensor | None) -> None:
+        embeddings, (linear, norm) = self.embed(x), self.network
+        self.center, self.scale = center_and_scale(embeddings.as_subclass(Tensor))
+        z = self.normalized(embeddings)
+        components = torch.svd_lowrank(z, min(self.num_features, *z.shape), niter=4)[2].mT
+        linear.weight.zero_()[: len(components)] = components
+        variance, mean = torch.var_mean(linear(z), 0, correction=0)
+        norm.weight.copy_((variance + norm.eps).sqrt())  # so that the draws scatter around the components themselves
+        norm.bias.copy_(mean)
 
 
 def _fingerprint(modules: Sequence[nn.Module]) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._utils.checks import check_columns, check_count, warn_if_unscaled
 from .._utils.parameters import fit_to, location_and_spread
 from .._utils.precision import checked_input, full_precision
+from .._utils.seeds import normal_like
 from ..bridge import Bridge
 from ..linalg.fourier import fourier_features
 
@@ -93,15 +94,6 @@ class BaKerField(gpytorch.Module):
             )
             self._restart_weights()
 
-    @classmethod
-    def of(cls, bridge: Bridge, weight: nn.Parameter) -> "BaKerField":
-        """A field of these very parts, on inputs that are scaled already."""
-        field = cls.__new__(cls)
-        gpytorch.Module.__init__(field)
-        field._build(bridge, weight.size(-1), random_weights=False, scales_inputs=False)
-        field.raw_displacement, field.training = weight, bridge.training
-        return field
-
     @property
     def batch_shape(self) -> torch.Size:
         return self.bridge.batch_shape
@@ -140,7 +132,7 @@ class BaKerField(gpytorch.Module):
                 parameter.data.zero_()
         if self.gain is not None:  # with zero locations too, neither they nor the gains would have a gradient
             bridge: Any = self.weight_bridge
-            bridge.loc.data.normal_(0, FIRST_WEIGHT_SCALE)
+            bridge.loc.data.copy_(FIRST_WEIGHT_SCALE * normal_like(bridge.loc))
             if bridge.raw_scale is not None:
                 bridge.raw_scale.data.fill_(FIRST_WEIGHT_SCALE).log_()
 

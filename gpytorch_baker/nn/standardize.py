@@ -22,6 +22,7 @@ class Standardize(nn.Module):
     center: Tensor
     scale: Tensor
     initialized: Tensor
+    keeps_units = False  # whether a start leaves it alone, as in a network that was trained in these units
 
     def __init__(self, num_channels: int, num_spatial_dims: int = 0) -> None:
         super().__init__()
@@ -35,6 +36,8 @@ class Standardize(nn.Module):
         return x.movedim(-self.center.dim(), -1).reshape(-1, len(self.center))
 
     def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
+        if self.keeps_units:
+            return
         self.center, self.scale = (value.view_as(self.center) for value in location_and_spread(self._columns(x)))
         self.initialized = torch.ones_like(self.initialized)
 

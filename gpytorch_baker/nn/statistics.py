@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, SubsetRandomSampler
 
 from .._utils.checks import check_count, warn
-from .._utils.host import BatchNorm, clear_caches, replicate
+from .._utils.host import LAZY_EVALUATION, BatchNorm, clear_caches, replicate
 from .._utils.precision import full_precision
 from .._utils.protocols import CanCollapse, declares
 from .._utils.rows import Inputs, as_inputs, is_stock_gp, read_batch, row_dim, run_kernels
@@ -33,7 +33,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     through the network, with dropout off. Call this after training. Nothing else in the model changes, but that a
     spectral bound catches up with the last optimizer step.
 
-    :param x: The training inputs, from which each minibatch is sampled without replacement, or a ``DataLoader``, whose
+    :param x: The training inputs, through which the minibatches go in shuffled passes, or a ``DataLoader``, whose
         first batches are used. If it does not shuffle and they differ from random ones, its rows are shuffled.
     :param batch_size: The size of a minibatch, if ``x`` is a tensor. Use the one that the model was trained with.
 
@@ -152,7 +152,8 @@ def _run(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Send the inputs through the model alone: a stock GP's ``__call__`` adds its training or inducing points."""
     if hasattr(model, "transform_inputs"):  # in eval mode, a BoTorch model's forward leaves this out
         inputs = tuple(map(model.transform_inputs, inputs))  # type: ignore[arg-type]
-    run_kernels(model.forward(*inputs) if is_stock_gp(model) else model(*inputs))
+    with LAZY_EVALUATION:
+        run_kernels(model.forward(*inputs) if is_stock_gp(model) else model(*inputs))
 
 
 def _minibatches(model: nn.Module, x: Any, batch_size: int, generator: torch.Generator) -> Iterator[tuple[Tensor, ...]]:
@@ -164,8 +165,9 @@ def _minibatches(model: nn.Module, x: Any, batch_size: int, generator: torch.Gen
     if num_rows <= batch_size:
         warn(f"batch_size={batch_size} takes in all {num_rows} rows, so all draws are equal. Use a smaller one.")
     while True:
-        rows = torch.randperm(num_rows, generator=generator, device="cpu")[:batch_size].to(inputs[0].device)
-        yield tuple(part.index_select(dim, rows) for part in inputs)
+        order = torch.randperm(num_rows, generator=generator, device="cpu").to(inputs[0].device)
+        for rows in order.split(batch_size)[: max(num_rows // batch_size, 1)]:  # so their errors cancel in the mean
+            yield tuple(part.index_select(dim, rows) for part in inputs)
 
 
 def _loader_batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Tensor, ...]]:

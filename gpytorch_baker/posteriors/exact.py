@@ -15,8 +15,9 @@ from linear_operator.operators import DenseLinearOperator, RootLinearOperator
 from torch import Tensor, nn
 
 from .._utils.checks import check_tensor
-from .._utils.host import LAZY_EVALUATION, is_traced, replicate
+from .._utils.host import LAZY_EVALUATION, is_traced
 from .._utils.memory import MATRIX_BYTES, require_memory
+from .._utils.upgrades import Upgradable
 from ..likelihoods.gaussian import noise_covariance
 from ..likelihoods.sites import regression_targets
 from ..linalg.dense import Conditional, join
@@ -96,7 +97,7 @@ def _training_terms(model: Any) -> tuple[MultivariateNormal, Tensor, LinearOpera
     return prior, residual, noise_covariance(model.likelihood, prior.mean, model.train_inputs)
 
 
-class WeightPosterior(PriorPosterior):
+class WeightPosterior(Upgradable, PriorPosterior):
     """A GP with a feature kernel. A prediction costs the same for any number of training rows."""
 
     mean: Tensor
@@ -133,24 +134,14 @@ class WeightPosterior(PriorPosterior):
         noise = standard_normal((*self.mean.shape[:-1], count), self.root, generator)
         return WeightPaths(self._prior, self.mean + self.root @ noise)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        if f"{prefix}factor" in state:  # release 0.2 kept a Cholesky factor for stock feature kernels
-            old = Conditional(*(state.pop(prefix + name) for name in ("factor", "white", "observed")))
-            model = replicate(self.model)
-            model.load_state_dict({key: state[f"{prefix}model.{key}"] for key in model.state_dict()})
-            whitened = old.whiten(features_of(model.forward(*model.train_inputs).lazy_covariance_matrix))  # type: ignore[arg-type]
-            values, vectors = torch.linalg.eigh(whitened.mT @ whitened)
-            state[f"{prefix}mean"] = old.mean_shift(whitened).unsqueeze(-1)
-            state[f"{prefix}root"] = vectors * (1 - values).clamp_min(0).sqrt().unsqueeze(-2)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
-
-class DensePosterior(PriorPosterior):
+class DensePosterior(Upgradable, PriorPosterior):
     """An exact GP with any other kernel."""
 
     factor: Tensor
     white: Tensor
     observed: Tensor
+    tail: Tensor | None
 
     def __init__(self, model: nn.Module, conditional: Conditional) -> None:
         super().__init__(model)
@@ -159,7 +150,7 @@ class DensePosterior(PriorPosterior):
 
     @property
     def conditional(self) -> Conditional:
-        return Conditional(self.factor, self.white, self.observed, getattr(self, "tail", None))  # release 0.2 had none
+        return Conditional(self.factor, self.white, self.observed, self.tail)
 
     def forward(self, *inputs: Tensor) -> Moments:
         with self.turn():

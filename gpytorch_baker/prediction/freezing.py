@@ -16,11 +16,11 @@ from .._utils.protocols import ChoosesDraws, HasExtractor, RunsAllDraws, declare
 from .._utils.rows import Inputs
 from ..bridge import bridges
 from ..draws import DrawSet, count_draws, held_copy, random_modules
-from ..posteriors import posterior_of
+from ..posteriors import Posterior, posterior_of
 from ..posteriors.choice import complete_strategies
 from ..posteriors.deep import with_hidden_noise
 from ..posteriors.recomputed import posteriors_within
-from .frozen import Frozen, FrozenAtOnce, FrozenDeepKernel
+from .frozen import Frozen, FrozenAtOnce, FrozenDeepKernel, FrozenDense
 from .prediction import Prediction
 
 MAX_BYTES_FOR_ONE_USE = 2**28
@@ -80,15 +80,19 @@ def _freeze(
             likelihood = nn.ModuleList(pair[1] for pair in pairs)
         models, num_random = (pair[0] for pair in copies), len(random_modules(model))
         if not num_random:
-            return Frozen([posterior_of(model)] * num_draws, likelihood)
+            return _frozen([posterior_of(model)] * num_draws, likelihood)
         if declares(model, RunsAllDraws):
             return FrozenAtOnce(map(posterior_of, models), likelihood)
         if not (declares(model, HasExtractor) and model.can_drop_extractor()):
-            return Frozen(posteriors_within(max_bytes, models, num_draws), likelihood)
+            return _frozen(list(posteriors_within(max_bytes, models, num_draws)), likelihood)
         heads = map(_head_of, models)
         if num_random == 1 and not model.head_depends_on_extractor():
             return FrozenDeepKernel(model, [posterior_of(next(heads))] * num_draws, likelihood)  # type: ignore[arg-type]
         return FrozenDeepKernel(model, posteriors_within(max_bytes, heads, num_draws), likelihood)  # type: ignore[arg-type]
+
+
+def _frozen(posteriors: list[Posterior], likelihood: nn.Module | None) -> Frozen:
+    return (FrozenDense if FrozenDense.serves(posteriors[0]) else Frozen)(posteriors, likelihood)
 
 
 def _head_of(replica: Any) -> nn.Module:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .._utils.checks import check_count, check_option, check_tensor
-from .._utils.host import GaussianLikelihoodBase, is_traced
+from .._utils.host import GaussianLikelihoodBase, is_traced, is_transformed
 from .._utils.memory import MATRIX_BYTES, require_memory
 from .._utils.precision import full_precision
 from .._utils.rows import Inputs, as_inputs, loader_inputs, row_dim
@@ -24,7 +24,9 @@ from ..likelihoods import GaussianSites, ObservationModel, observation_model
 from ..likelihoods.gaussian import DrawnNoise, Gaussian
 from ..likelihoods.observations import observation_model_type
 from ..linalg.moments import Moments, combine
-from ..posteriors import Posterior
+from ..posteriors import DensePosterior, Posterior
+from ..posteriors.batched import Mixture
+from ..posteriors.neighborhoods import Transient
 from ..posteriors.recomputed import RecomputedPosterior
 from .paths import SamplePaths
 from .prediction import Prediction
@@ -137,6 +139,10 @@ class Frozen(nn.Module):
             raise ValueError("The DataLoader gave no batch. Pass one over the test inputs.")
         return Prediction(_observations(self.likelihood, combine(pieces), self._joined(kept), noise))
 
+    def predict_mean(self, x: Inputs) -> Tensor:
+        """``predict(x).mean``. A ``FieldGP`` that predicts exactly needs no solve for it, and is far quicker."""
+        return self.predict(x).mean
+
     def _joined(self, batches: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         return tuple(torch.cat(parts, row_dim(self._model, parts[0])) for parts in zip(*batches, strict=True))
 
@@ -241,6 +247,51 @@ class Frozen(nn.Module):
     def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
         results = {distinct: _call(distinct, *inputs) for distinct in self.posteriors.children()}
         return _stack([results[posterior] for posterior in self.posteriors])
+
+
+class FrozenDense(Frozen):
+    """An exact GP whose mean and kernel take a batch of inputs. Without gradients, it runs under all draws at once."""
+
+    def __init__(self, posteriors: Iterable[Posterior], likelihood: nn.Module | None) -> None:
+        super().__init__(posteriors, likelihood)
+        self._cache = Transient()
+
+    @staticmethod
+    def serves(posterior: Posterior) -> bool:
+        """A module of the user's might not take a batch."""
+        model = posterior.model
+        if not (isinstance(posterior, DensePosterior) and getattr(model, "has_plain_prior", False)):
+            return False
+        parts = (*model.mean_module.modules(), *model.covar_module.modules())
+        return all(type(part).__module__.startswith(("gpytorch", "torch.nn")) for part in parts)
+
+    def _marginals(self, x: Tensor, with_variances: bool) -> Moments:
+        """Threads that get here together build equal mixtures."""
+        if self._cache.get("posteriors") is not self.posteriors:
+            with torch.inference_mode(False), torch.no_grad():
+                self._cache.update(mixture=Mixture.of(self.posteriors), posteriors=self.posteriors)  # type: ignore[arg-type]
+        return self._cache["mixture"].marginals(x, with_variances)
+
+    def _draw_moments(self, inputs: tuple[Tensor, ...]) -> Moments:
+        if torch.is_grad_enabled() or is_traced(inputs[0]) or is_transformed() or inputs[0].dim() > 2:
+            return super()._draw_moments(inputs)
+        return self._marginals(inputs[0], True)
+
+    @torch.no_grad()
+    @full_precision()
+    def predict_mean(self, x: Inputs) -> Tensor:
+        (rows,) = as_inputs(self._model, x, "x")
+        if rows.dim() > 2 or not len(rows):
+            return super().predict_mean(x)
+        return self._marginals(rows, False).mean.mean(0).squeeze(-1)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._cache.clear()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._cache.clear()
+        return super()._apply(*args, **kwargs)
 
 
 class FrozenDeepKernel(Frozen):

@@ -1,6 +1,7 @@
 """How strange an input is to a model."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from .._utils.host import BatchNorm, replicate
 from .._utils.precision import full_precision
 from .._utils.protocols import HasExtractor, declares
 from .._utils.rows import embedder_of
-from .._utils.seeds import generator_for, seeded
+from .._utils.seeds import PassingGenerator, generator_for, private_generator, seeded
 from .._utils.source import Source, is_dataset
+from .._utils.upgrades import Upgradable
 from ..draws import Draw, random_modules
 from ..likelihoods.quadrature import normal_mixture_quantile
 from ..nn import BatchNormExtractor
@@ -29,7 +31,7 @@ RIDGE = 0.01
 MIN_SPREAD, MIN_DISTANCE_SPREAD = 0.1, 1e-6
 
 
-class NoveltyScore(nn.Module):
+class NoveltyScore(Upgradable, nn.Module):
     r"""Scores inputs by how unlike the training data they are. Build it after training, and call it on new inputs.
 
     Each of its parts is in standard deviations above its mean on familiar inputs. So is the score itself.
@@ -91,7 +93,7 @@ class NoveltyScore(nn.Module):
         self.uses_logits = self.has_backbone and num_classes > 1
         self.uses_draws = not self.has_backbone and num_classes > 2 and bool(random_modules(self.model))
         batches, labels = self._sample(train_x, train_y)
-        with seeded(0):  # a dataset may be augmented
+        with private_generator(0), PassingGenerator(), seeded(0) if is_dataset(train_x) else nullcontext():
             features, of_logits = self._read(batches, MAX_ROWS if self.has_backbone else MAX_ROWS_FOR_DRAWS)
         if len(features) < 2:
             raise ValueError(f"train_x must have at least two rows, but has {len(features)}. Pass the training inputs.")
@@ -231,14 +233,8 @@ class NoveltyScore(nn.Module):
                 of_logits.append(_negative_max_logit(logits.mean(0)) if self.uses_logits else _angular_variance(logits))
         return torch.cat(features), torch.cat(of_logits)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "familiar"):  # release 0.2
-            self.register_buffer("familiar", self.usual.new_zeros(0, len(self.usual)))
-
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        familiar = state.setdefault(f"{prefix}familiar", self.familiar[:0])  # release 0.2 had none
-        self.familiar = self.familiar.new_empty(len(familiar), len(self.usual))
+        self.familiar = self.familiar.new_empty(len(state.get(f"{prefix}familiar", ())), len(self.usual))
         super()._load_from_state_dict(state, prefix, *args)
 
 
@@ -254,9 +250,9 @@ def _own_model(model: nn.Module | None, extractor: nn.Module | None) -> Any:
     given: Any = extractor if model is None else model
     if isinstance(given, GP) and not declares(given, HasExtractor):
         raise TypeError("A novelty score reads a network's statistics. Pass the GP's extractor, with its inputs.")
-    is_plain = not random_modules(given)
+    is_plain = not random_modules(given) and embedder_of(given) is None
     if is_plain and (model is None or not any(isinstance(layer, BatchNorm) for layer in given.modules())):
-        with seeded(0), torch.inference_mode(False):  # the head is never used, but has a random start
+        with private_generator(0), PassingGenerator(), torch.inference_mode(False):  # for the start of the unused head
             return BatchNormExtractor.on(replicate(given)).eval()
     return replicate(given).eval()
 

@@ -1,7 +1,8 @@
 """``fit``: which objective a model trains on, how it starts, and for how long."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import gpytorch
@@ -10,6 +11,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP, IndependentModelList
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .. import settings
 from .._utils.checks import check_count, check_positive
@@ -26,7 +28,7 @@ from ..mlls import BlockMarginalLogLikelihood, StreamingMarginalLogLikelihood
 from ..mlls.block_likelihood import has_own_solver
 from ..models import NearestNeighborGP
 from ..nn import BaKerField, BatchNormExtractor, collect_statistics
-from .descent import Schedule, descend
+from .descent import Callback, Descent, Schedule
 from .sweeps import settle_sites
 
 VARIANCE_POWER = 1 / 3
@@ -44,7 +46,7 @@ def fit(
     batch_size: int | None = None,
     start: bool = True,
     verbose: bool = False,
-    callback: Callable[[int, Tensor], None] | None = None,
+    callback: Callback | None = None,
 ) -> ModuleT:
     r"""Start a model from its training data, and maximize its marginal likelihood. It is returned in eval mode.
 
@@ -83,7 +85,7 @@ def fit(
         )
     num_steps = None if num_steps is None else check_count("num_steps", num_steps, 0)
     learning_rate = None if learning_rate is None else check_positive("learning_rate", learning_rate, "None")
-    with torch.inference_mode(False), torch.enable_grad(), full_precision(), settings.auto_redraw(True):
+    with training_context():
         model.train()
         if start:
             _start(model)
@@ -95,13 +97,22 @@ def fit(
         count = count if max_steps is None else min(count, check_count("max_steps", max_steps))
         schedule = Schedule(count, learning_rate or planned.learning_rate, min(planned.warmup, 1 + count // 8))
         try:
-            if groups := _groups(model):
-                descend(model, lambda: -_evaluate(mll).sum(), groups, schedule, verbose, callback)
+            if any(parameter.requires_grad for parameter in model.parameters()):
+                descent = Descent(model, lambda: -_evaluate(mll).sum(), lambda: [_adam(model, schedule.learning_rate)])
+                descent.follow(schedule, verbose, callback)
         except KeyboardInterrupt:
             _finish(model)
             raise
         _finish(model)
     return model
+
+
+@contextmanager
+def training_context() -> Iterator[None]:
+    """Gradients, full precision and new draws, whatever the caller has switched off."""
+    redrawing = nullcontext() if settings.auto_redraw.on() else settings.auto_redraw(True)  # a setting of all threads
+    with torch.inference_mode(False), torch.enable_grad(), full_precision(), redrawing:
+        yield
 
 
 def _start(model: Any) -> None:
@@ -168,7 +179,7 @@ def _shorten_lengthscale(mll: BlockMarginalLogLikelihood) -> None:
     set_constrained(kernel, "lengthscale", first / 2 ** int(torch.stack(values).argmax()))
 
 
-def _groups(model: nn.Module) -> list[dict[str, Any]]:
+def _adam(model: nn.Module, rate: float) -> Optimizer:
     shares: dict[Any, float] = {
         parameter: 1.0 if isinstance(module, gpytorch.Module) else NETWORK_SHARE
         for module in model.modules()
@@ -177,7 +188,8 @@ def _groups(model: nn.Module) -> list[dict[str, Any]]:
     }
     gains = (module.gain for module in model.modules() if isinstance(module, BaKerField))
     shares |= {gain: GAIN_SHARE for gain in gains if gain in shares}
-    return [{"params": [p for p in shares if shares[p] == share], "share": share} for share in set(shares.values())]
+    groups = [{"params": [p for p in shares if shares[p] == each], "lr": each * rate} for each in set(shares.values())]
+    return torch.optim.Adam(groups, betas=(0.8, 0.95), fused=True)
 
 
 def _finish(model: Any) -> None:

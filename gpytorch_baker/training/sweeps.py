@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._utils.seeds import permutation
 from ..bridge.bridge import at_medians
 from ..likelihoods.propagation import Normal, assimilate, propagate
 from ..mlls.training_rows import TrainingRows
@@ -42,7 +43,7 @@ def _on_neighbors(model: NearestNeighborGP) -> None:
     members = kernel.batch_shape or torch.Size([1] * (model.train_targets.dim() - 1))  # a shared kernel has one search
     search, unsettled = Neighborhoods(kernel, x, members, may_scan=True), torch.arange(len(x), device=x.device)
     for _ in range(MAX_SWEEPS):
-        chunks = unsettled[torch.randperm(len(unsettled), device="cpu")].split(CHUNK_ROWS)
+        chunks = unsettled[permutation(len(unsettled))].split(CHUNK_ROWS)
         unsettled = torch.cat([_settle(model, rows, search) for rows in chunks]).unique()
         if not len(unsettled):
             break

@@ -6,6 +6,7 @@ from gpytorch.variational import IndependentMultitaskVariationalStrategy, LMCVar
 from torch import Tensor, nn
 
 from .._utils.host import VariationalStrategyBase, without_graphs
+from .._utils.upgrades import Upgradable
 from ..bridge import Bridge, bridges
 from ..bridge.kl_term import KLMarker, add_to_objectives, exclude_from_objective
 
@@ -36,7 +37,7 @@ class StrategyMarker(KLMarker):
         return 0.0
 
 
-class CopulaKLMixin(VariationalStrategyBase):
+class CopulaKLMixin(Upgradable, VariationalStrategyBase):
     r"""Adds the KL divergence of every bridge in the model to that of a stock strategy.
 
     .. math:: KL[q(u) \| p(u)] + \sum_b \mathrm{kl\_weight}_b \, KL[q_b(\omega, \omega') \| p(\omega) p'(\omega')]
@@ -71,11 +72,6 @@ class CopulaKLMixin(VariationalStrategyBase):
 
     def __getstate__(self) -> dict[str, Any]:
         return without_graphs(self.__dict__)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_marker" not in state:  # release 0.2
-            self._register_marker()
 
     def _chain(self) -> list[Any]:
         """This strategy, those that it wraps, and last the GP."""
