@@ -25,7 +25,7 @@ class Upgradable:
         for kind in filter(OF_MODULES.__contains__, type(self).__mro__):
             OF_MODULES[kind](self)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         for kind in filter(OF_TENSORS.__contains__, type(self).__mro__):
-            OF_TENSORS[kind](self, state, prefix)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)  # type: ignore[misc]
+            OF_TENSORS[kind](self, *args[:2])
+        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[misc]
