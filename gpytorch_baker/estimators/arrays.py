@@ -75,19 +75,42 @@ def precisions(X: Any) -> np.ndarray:
     return np.array([np.finfo(name if name == "float32" else float).eps for name in names], float)
 
 
+def check_present(name: str, values: Any, fix: str) -> Any:
+    """Refuse NaN, None, pandas' NA and infinity."""
+    array = np.asarray(values)
+    if array.dtype == object:
+        is_fine = all(v is not None and (v == v) is not False and type(v).__name__ != "NAType" for v in array.flat)
+    else:
+        is_fine = array.dtype.kind != "f" or np.isfinite(array).all()
+    if not is_fine:
+        raise ValueError(f"{name} contains NaN, a missing value or infinity. {fix}")
+    return values
+
+
+def for_each_row(name: str, values: Any, num_rows: int, fix: str) -> np.ndarray:
+    """A number, or one for each row, as ``n`` finite ones."""
+    values = np.full(num_rows, values) if isinstance(values, numbers.Real) else as_numpy(name, values)
+    array = check_array(check_present(name, values, fix), ensure_2d=False, dtype=np.float64, input_name=name)
+    if array.shape != (num_rows,):
+        raise ValueError(f"{name} must have shape {(num_rows,)}, one for each row, but has {array.shape}.")
+    return array
+
+
 def as_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
-    if sample_weight is None or isinstance(sample_weight, numbers.Real):
-        sample_weight = np.full(num_rows, 1 if sample_weight is None else sample_weight)
-    weight = check_array(
-        as_numpy("sample_weight", sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
-    )
-    if weight.shape != (num_rows,):
-        raise ValueError(f"sample_weight must have shape {(num_rows,)}, one for each row, but has {weight.shape}.")
+    fix = "Use 0 to drop a row."
+    weight = for_each_row("sample_weight", 1 if sample_weight is None else sample_weight, num_rows, fix)
     if (weight < 0).any():
-        raise ValueError("Negative values in data passed to `sample_weight` or `class_weight`. Use 0 to drop a row.")
+        raise ValueError(f"Negative values in data passed to `sample_weight`. {fix}")
     if not weight.any():
-        raise ValueError("The weights are all zero. Give at least two rows a positive weight.")
+        raise ValueError("sample_weight is all zero. Give at least two rows a positive weight.")
     return weight
+
+
+def as_exposure(exposure: Any, num_rows: int) -> np.ndarray | None:
+    fix = "Give the time or the population over which each row was counted, and drop the rows that have none."
+    if exposure is not None and not ((exposure := for_each_row("exposure", exposure, num_rows, fix)) > 0).all():
+        raise ValueError(f"exposure must be positive. {fix}")
+    return exposure
 
 
 def backbone_inputs(X: Any) -> Any:

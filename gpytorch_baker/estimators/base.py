@@ -1,6 +1,6 @@
 """What all estimators share: they read and encode the data, train a model, and wrap it in a ``Predictor``."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,14 +16,14 @@ from .._utils.seeds import generator_for, new_seed, private_generator, seeded
 from .._utils.source import Source, is_dataset
 from ..training.fitting import training_context
 from . import storage
-from .arrays import as_arrays, as_inputs, as_numpy, precisions
+from .arrays import as_arrays, as_inputs, as_numpy, check_present, precisions
 from .calibration import MAX_CALIBRATION_ROWS, calibrate_classes, calibrate_regression
 from .columns import CATEGORIES, Column, learn_columns, read_columns
 from .encoding import Table
 from .importances import importances
 from .outputs import Outputs
 from .predictor import Draws, Predictor
-from .rows import Rows, Targets, training_rows
+from .rows import Known, Rows, Targets, training_rows
 from .serving import FrozenEstimator
 from .training import Options, Training
 
@@ -39,17 +39,20 @@ class Estimator(BaseEstimator):
     device: Any
     verbose: bool | int
     random_state: Any
-    repeated_rows = "auto"
+    repeated_rows: str
     _dtype = torch.float32
     _knows_seasons = False
     _columns: list[Column] | None = None  # of a table
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, noise: Any = None) -> Any:
+    def _fit(self, X: Any, y: Any, known: Known) -> Any:
         """If this raises, an earlier fit stays; but after Ctrl-C the estimator has the best model so far."""
+        return self._fit_by(lambda: self._train_on(X, y, known), X)
+
+    def _fit_by(self, train: Callable[[], Training], X: Any = None) -> Any:
         before, seed = dict(vars(self)), seed_of(self.random_state)
         try:
             with cpu_by_default(), private_generator(seed), self._seeding_own_code(X, seed), training_context():
-                training = self._train_on(X, y, sample_weight, noise)
+                training = train()
                 try:
                     self._wrap(training)
                 except KeyboardInterrupt:  # a second one discards the fit
@@ -63,9 +66,9 @@ class Estimator(BaseEstimator):
             raise KeyboardInterrupt
         return self
 
-    def _train_on(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Training:
-        x, y, table = self._read(X, y, sample_weight)
-        return self._train(self._rows(x, self._targets(x, y, sample_weight, noise), table))
+    def _train_on(self, X: Any, y: Any, known: Known) -> Training:
+        x, y, table = self._read(X, y, known.sample_weight)
+        return self._train(self._rows(x, self._targets(x, y, known), table))
 
     def _wrap(self, training: Training) -> None:
         """Set the fitted attributes."""
@@ -81,7 +84,7 @@ class Estimator(BaseEstimator):
         )
         self.n_iter_, self.loss_curve_ = len(training.losses), training.loss_curve
 
-    def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+    def _targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
         """The other arguments of ``fit``, checked against the inputs ``x``."""
         raise NotImplementedError
 
@@ -148,7 +151,10 @@ class Estimator(BaseEstimator):
             return self._as_model_input(x), y, None
         self._columns, x = learn_columns(X, sample_weight)
         self._input_shape = x.shape[1:]
-        return x, y, Table(self._columns, precisions(X), self._takes_any_width(), self._knows_seasons)
+        return x, y, self._table(precisions(X))
+
+    def _table(self, eps: np.ndarray) -> Table:
+        return Table(self._columns or [], eps, self._takes_any_width(), self._knows_seasons)
 
     def _rows(self, x: np.ndarray, targets: Targets, table: Table | None) -> Rows:
         return training_rows(x, targets, table, self._repeats()).to(torch.device("cpu"), self._dtype)
@@ -263,6 +269,7 @@ def _as_array(X: Any, estimator: Estimator) -> np.ndarray:
 
 
 def checked_targets(y: Any, num_rows: int, estimator: Estimator, min_rows: int = 2, **options: Any) -> np.ndarray:
+    y = y if y is None else check_present("y", y, "Drop those rows, or fill in their targets.")
     return check_X_y(np.empty((num_rows, 1), bool), y, ensure_min_samples=min_rows, estimator=estimator, **options)[1]
 
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
+from torch.nn.functional import one_hot
 
-from ..likelihoods.classes import label_log_probs
 from ..linalg.moments import Moments
 from .outputs import Outputs, observations_of
 from .rows import MIN_NOISE, Rows
@@ -29,7 +29,6 @@ FITTED_TO_TRAINING = 50  # a rough figure for the degrees of freedom of a networ
 TOLERANCE = 0.003  # nats per row: less is no progress
 LOG_FACTORS = torch.linspace(-2.5, 1.5, 21, dtype=torch.float64, device="cpu")
 LOG_SPREADS = torch.linspace(-1, 1, 9, dtype=torch.float64, device="cpu").unsqueeze(-1)
-LOG_WIDENINGS = torch.linspace(0, 1, 51, dtype=torch.float64, device="cpu")
 NOISES = torch.logspace(math.log10(MIN_NOISE), 0.3, 127, dtype=torch.float64, device="cpu")  # equally likely
 
 
@@ -41,17 +40,20 @@ class Correction(NamedTuple):
     :param noise: For regression, a variance that is added for each target.
     :param smoothing: The share of the variance between the draws that is moved into each draw. The mixture keeps its
         mean and its variance, and has no gaps where the draws are narrow and far apart.
+    :param tilt: For counts, the number of its standard deviations by which the latent mean is lowered.
     """
 
     inverse_temperature: float = 1.0
     spread: Tensor | float = 1.0
     noise: Tensor | float = 0.0
     smoothing: float = 0.0
+    tilt: float = 0.0
 
     def apply(self, latent: Moments) -> Moments:
         centre = latent.mean.mean(0)
         variance = latent.variance + self.smoothing * (latent.mean - centre).square().mean(0)
         mean = centre + self.spread * (1 - self.smoothing) ** 0.5 * (latent.mean - centre)
+        mean = mean - self.tilt * (variance + 1e-30).sqrt() if self.tilt else mean
         return Moments(self.inverse_temperature * mean, self.spread**2 * variance + self.noise)
 
 
@@ -76,14 +78,18 @@ class ValidationResult(NamedTuple):
         return is_clear and bool(gains.sum() > price)
 
 
-def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood) -> ValidationResult:
-    """Score each correction on validation rows. A regression's mixture is taken as one Normal here."""
+def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood, doubt: float = 0.0) -> ValidationResult:
+    """Score each correction on validation rows. A regression's mixture is taken as one Normal here.
+
+    :param doubt: The chance that a label would have been that of the likeliest other class.
+    """
     latent, rows = outputs.latent, rows.to(torch.device("cpu"), torch.float64)
     weight = rows.weight / rows.weight.mean()
     if rows.num_classes:
         each = (Correction(factor).apply(latent) for factor in LOG_FACTORS.exp().tolist())
         mixed = (observations_of(likelihood, moments).approximate_log_probs().logsumexp(0) for moments in each)
-        log_probs = torch.stack([label_log_probs(part, rows.y, "y") for part in mixed]) - math.log(len(latent.mean))
+        logs, is_own = torch.stack(list(mixed)) - math.log(len(latent.mean)), one_hot(rows.y, rows.num_classes).bool()
+        log_probs = torch.lerp(logs[:, is_own], logs.masked_fill(is_own, -math.inf).amax(-1), doubt)
         return _result(log_probs * weight, _log_prior(LOG_FACTORS), weight)
     results = [
         _result(-0.5 * (error / variance + (2 * math.pi * variance).log()) * weight, _log_prior(LOG_SPREADS), weight)
@@ -117,16 +123,6 @@ def calibrate_regression(
         noises.append((posterior * NOISES).sum())
     smoothing = (4 / (3 * len(outputs.mean))) ** 0.4 if len(outputs.mean) > 1 else 0.0  # Silverman's rule for K draws
     return Correction(spread=torch.stack(spreads), noise=torch.stack(noises), smoothing=smoothing)
-
-
-def widening(error: Tensor, variance: Tensor, noise: Tensor) -> Correction:
-    """The most probable spread, from errors on training rows that were each predicted from the others, all ``n x T``.
-
-    The kernel was fitted to those rows, so they may only widen it.
-    """
-    total = (2 * LOG_WIDENINGS).exp().view(-1, 1, 1) * variance + noise
-    log_posterior = -0.5 * (error.square() / total + total.log()).sum(1) + _log_prior(LOG_WIDENINGS).unsqueeze(-1)
-    return Correction(spread=LOG_WIDENINGS[log_posterior.argmax(0)].exp())
 
 
 def _log_prior(log_factors: Tensor) -> Tensor:

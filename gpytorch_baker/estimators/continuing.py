@@ -1,10 +1,11 @@
 """How a GP estimator goes on from its fit: ``warm_start`` and ``partial_fit``."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._utils.host import replicate
 from ..likelihoods.gaussian import known_noise
@@ -14,13 +15,56 @@ from .recipes import GP_NOISE, NAMED, Parts, gaussian_likelihood
 from .routes import ROUTES, sizes_of
 from .rows import Rows, Targets, training_rows
 
+MAX_GROWTH = 2  # further rows for each that the parameters were trained on
 
-def encoded(predictor: Predictor, x: np.ndarray, targets: Targets, repeats: str | None) -> Rows:
-    """In the encoding and the units of the fit."""
+
+class Observed(NamedTuple):
+    """All rows so far, as :class:`Targets` has them, so that ``partial_fit`` can train anew.
+
+    :param x: Their numbers, ``n x d``.
+    :param budget: What further rows may yet spend. Each spends 1 plus its squared standard score, so 2 on average.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    weight: np.ndarray
+    noise: np.ndarray | None
+    exposure: np.ndarray | None
+    budget: float
+
+    @classmethod
+    def of(cls, x: np.ndarray, targets: Targets) -> "Observed":
+        kept = targets.weight > 0
+        parts = (x, targets.y, targets.weight, targets.noise, targets.exposure)
+        return cls(*(part if part is None else part[kept] for part in parts), 2.0 * MAX_GROWTH * kept.sum())  # type: ignore[arg-type,call-arg]
+
+    def joined(self, x: np.ndarray, targets: Targets, surprise: float) -> "Observed | None":
+        """None if only some rows have a known noise, which one fit cannot take."""
+        both = self, Observed.of(x, targets)
+        if (self.noise is None) != (targets.noise is None):
+            return None
+        if self.exposure is not None or targets.exposure is not None:
+            both = tuple(o._replace(exposure=np.ones(len(o.x)) if o.exposure is None else o.exposure) for o in both)  # type: ignore[assignment]
+        parts = (
+            None if pair[0] is None else np.concatenate(pair) for pair in zip(*(o[:-1] for o in both), strict=True)
+        )
+        return Observed(*parts, self.budget - len(both[1].x) - surprise)  # type: ignore[arg-type,call-arg]
+
+    @property
+    def needs_training(self) -> bool:
+        return self.budget < 0
+
+    def targets(self, like: Targets) -> Targets:
+        return like._replace(y=self.y, weight=self.weight, noise=self.noise, exposure=self.exposure)
+
+
+def encoded(predictor: Predictor, x: np.ndarray, targets: Targets, repeats: str | None) -> tuple[Rows, Tensor]:
+    """In the encoding and the units of the fit, and the numbers of those rows."""
     if _kind_of(targets.likelihood) != _kind_of(predictor.parts.recipe["likelihood"]):
         raise ValueError("likelihood has changed since the fit. Fit anew, with warm_start=False.")
     rows = training_rows(x, targets, None, repeats, predictor.targets)
-    return rows._replace(x=predictor.features(rows.x), encoding=predictor.inputs).to(torch.device("cpu"), torch.float64)
+    features = predictor.features(rows.x)
+    return rows._replace(x=features, encoding=predictor.inputs).to(torch.device("cpu"), torch.float64), rows.x
 
 
 def _kind_of(likelihood: Any) -> Any:

@@ -74,7 +74,7 @@ class DKLBNRegressor(Regressor, DKLBNEstimator):
 class DKLBNClassifier(Classifier, DKLBNEstimator):
     r"""A :class:`~gpytorch_baker.models.DKLBN` under a softmax, on rows or on images.
 
-    The parameters are those of :class:`DKLBNRegressor`, with ``class_weight`` for ``repeated_rows``.
+    The parameters are those of :class:`DKLBNRegressor`, and ``class_weight``.
 
     >>> model = DKLBNClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()
@@ -92,6 +92,7 @@ class DKLBNClassifier(Classifier, DKLBNEstimator):
         num_inducing: int = 64,
         beta: float | None = None,
         class_weight: Any = None,
+        repeated_rows: str = "auto",
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -107,6 +108,7 @@ class DKLBNClassifier(Classifier, DKLBNEstimator):
         self.num_inducing = num_inducing
         self.beta = beta
         self.class_weight = class_weight
+        self.repeated_rows = repeated_rows
         self.kl_weight = kl_weight
         self.learning_rate = learning_rate
         self.batch_size = batch_size

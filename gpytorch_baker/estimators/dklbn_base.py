@@ -30,7 +30,7 @@ from .calibration import FITTED_TO_VALIDATION, ValidationResult
 from .early_stopping import DeepKernelTraining, NetworkTraining
 from .predictor import Draws, Predictor
 from .recipes import Parts, own_copy
-from .rows import Rows, merge
+from .rows import Known, Rows, merge
 from .training import Checkpoint, Options, Training
 
 MAX_CHANNELS = 4  # of an image that has them last
@@ -99,36 +99,36 @@ class DKLBNEstimator(Estimator):
             return x if x.dtype.kind == "f" else x.astype(np.int64)
         return (x[:, None] if is_grey else x).astype(np.float32, copy=False)
 
-    def _train_on(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Training:
+    def _train_on(self, X: Any, y: Any, known: Known) -> Training:
         self._backbone, extractor = None, self._own_extractor()
         for name in {"n_features_in_", "feature_names_in_"} & vars(self).keys():
             delattr(self, name)
         if isinstance(extractor, BackboneExtractor):
-            return self._on_backbone(extractor, X, y, sample_weight, noise)
+            return self._on_backbone(extractor, X, y, known)
         shape = batch_tensor(Source(X, False).first_inputs()).shape if is_dataset(X) else None
         if shape is not None and not self._is_table(len(shape)):
             self._input_shape, self._columns = tuple(shape[1:]), None
             source = Source(X, False, lambda x: torch.from_numpy(self._as_model_input(as_numpy("X", x))))
-            return self._network(self._rows_of(source, y, sample_weight, noise), extractor)
-        x, y, table = self._read(X, y, sample_weight)
-        rows = self._rows(x, targets := self._targets(x, y, sample_weight, noise), table)
+            return self._network(self._rows_of(source, y, known), extractor)
+        x, y, table = self._read(X, y, known.sample_weight)
+        rows = self._rows(x, targets := self._targets(x, y, known), table)
         network = self._network(rows, extractor)
         is_wide = rows.encoding is not None and rows.encoding.is_plain and x.shape[1] >= MIN_EMBEDDING_WIDTH
-        if is_wide and extractor is None and self._allows_closed_form(noise) and not network.was_interrupted:
-            return self._better_of(network, merge(x, targets.y, targets.weight, None)[0])
+        if is_wide and extractor is None and self._allows_closed_form(known.noise) and not network.was_interrupted:
+            return self._better_of(network, merge(x, targets.y, targets.weight)[0])
         return network
 
-    def _on_backbone(self, extractor: BackboneExtractor, X: Any, y: Any, sample_weight: Any, noise: Any) -> Training:
+    def _on_backbone(self, extractor: BackboneExtractor, X: Any, y: Any, known: Known) -> Training:
         """A frozen backbone runs once on each row, unless a network is trained on augmented ones."""
         if is_table(X):
             validate_data(self, X, skip_check_array=True)
         source, self._columns = Source(backbone_inputs(X), is_for_backbone=True), None
-        has_closed_form, is_augmented = self._allows_closed_form(noise), source.is_augmented()
+        has_closed_form, is_augmented = self._allows_closed_form(known.noise), source.is_augmented()
         if extractor.backbone.trainable or (is_augmented and not has_closed_form):
-            return self._network(self._rows_of(source, y, sample_weight, noise), extractor.float())
+            return self._network(self._rows_of(source, y, known), extractor.float())
         self._backbone = extractor.detach_backbone().to(self.device)
         x, given = embedded(self._backbone, source, is_augmented, bool(self.verbose))
-        rows = self._rows(x, self._targets(x, given if y is None else as_numpy("y", y), sample_weight, noise), None)
+        rows = self._rows(x, self._targets(x, given if y is None else as_numpy("y", y), known), None)
         self._input_shape = x.shape[-1:]
         return ClosedForm(rows, self._options()) if has_closed_form else self._network(rows, extractor)
 
@@ -156,11 +156,11 @@ class DKLBNEstimator(Estimator):
     def _allows_closed_form(self, noise: Any) -> bool:
         return self.kernel is None and self.mean is None and noise is None
 
-    def _rows_of(self, source: Source, y: Any, sample_weight: Any, noise: Any) -> Rows:
+    def _rows_of(self, source: Source, y: Any, known: Known) -> Rows:
         """Each step reads its own batch, so the data may be augmented, and need not fit in memory."""
         index = np.arange(source.size, dtype=np.int64)
         y = targets_of(source, bool(self.verbose)) if y is None else as_numpy("y", y)
-        return self._rows(index, self._targets(index, y, sample_weight, noise), None)._replace(source=source)
+        return self._rows(index, self._targets(index, y, known), None)._replace(source=source)
 
     def _better_of(self, network: Training, x: np.ndarray) -> Training:
         """A wide table of numbers may hold embeddings. It gets the closed form, unless the network validates better.

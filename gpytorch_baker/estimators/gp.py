@@ -1,5 +1,6 @@
 """Gaussian processes with a BaKer kernel."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,24 +8,25 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
-from sklearn.utils import check_consistent_length, column_or_1d
 
 from .._utils.checks import check_count
 from .._utils.memory import MATRIX_BYTES, require_memory
-from .._utils.seeds import new_seed, permutation, private_generator
+from .._utils.seeds import new_seed, private_generator
 from ..models.series import Series
 from ..posteriors.exact import require_dense_memory
-from .arrays import as_numpy, as_weights
-from .base import Estimator, cpu_by_default
-from .calibration import MAX_CALIBRATION_ROWS, widening
+from . import left_out
+from .arrays import as_numpy, as_weights, precisions
+from .base import Estimator, checked_targets, cpu_by_default
 from .classifier import Classifier
-from .continuing import continued, encoded, with_room_for
+from .continuing import Observed, continued, encoded, with_room_for
+from .encoding import Table
 from .predictor import Draws, Predictor
-from .recipes import Recipe, own_copy
+from .recipes import Recipe, has_counts, own_copy
 from .regressor import Regressor
 from .routes import ROUTES, GPTraining, choose_route, parts_on, sizes_of
-from .rows import Rows, Targets
+from .rows import Known, Rows, Targets
 from .training import Training
+from .units import ODD_FACTOR
 
 
 class _GP(Estimator):
@@ -34,31 +36,42 @@ class _GP(Estimator):
     num_inducing: int
     warm_start: bool
     _dtype = torch.float64
-    _weight_unit = 1.0  # the sample_weight that the fit counted as one observation
+    _copy_unit = 1.0  # the weight of a row with its copies that the fit counted as one observation
+    _observed: Observed | None = None  # on the routes that hold their training rows anyway
 
-    def _train_on(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Training:
-        continues, options = bool(self.warm_start) and self.__sklearn_is_fitted__(), self._options()
-        if continues:
-            before, (X, y) = self._task(), self._in_memory(X, y)
-            targets = self._targets(x := self._inputs(X), y, sample_weight, noise)
-            if self._task() != before:
-                raise ValueError("The classes or the number of targets differ from the fit's. Set warm_start=False.")
-            rows, options = (
-                encoded(self._predictor, x, targets, self._repeats()),
-                options._replace(kl_weight=self.kl_weight_),
-            )
-        else:
-            x, y, table = self._read(X, y, sample_weight)
-            rows = self._rows(x, targets := self._targets(x, y, sample_weight, noise), table)
-        self._weight_unit = float(targets.weight.sum() / rows.weight.sum())
+    def _train_on(self, X: Any, y: Any, known: Known) -> Training:
+        if self.warm_start and self.__sklearn_is_fitted__():
+            return self._continue_on(X, y, known)
+        x, y, table = self._read(X, y, known.sample_weight)
+        return self._train_anew(x, self._targets(x, y, known), table)
+
+    def _train_anew(self, x: np.ndarray, targets: Targets, table: Table | None) -> Training:
+        rows = self._rows(x, targets, table)
+        route, kernel = self._choose(x, targets, rows)
+        parts = parts_on(self._recipe(rows, route, kernel), rows)
+        return GPTraining(parts, rows, self._options(), route, is_started=False).run()
+
+    def _continue_on(self, X: Any, y: Any, known: Known) -> Training:
+        """Targets on another scale altogether leave nothing to go on from."""
+        before, (X, y) = self._task(), self._in_memory(X, y)
+        targets = self._targets(x := self._inputs(X), y, known)
+        if self._task() != before:
+            raise ValueError("The classes or the number of targets differ from the fit's. Set warm_start=False.")
+        rows = encoded(self._predictor, x, targets, self._repeats())[0]
+        if rows.is_gaussian and rows.y.abs().median(0).values.max() > ODD_FACTOR and self._columns is not None:
+            return self._train_anew(x, targets, self._table(precisions(X)))
+        route, options = self._choose(x, targets, rows)[0], self._options()._replace(kl_weight=self.kl_weight_)
+        parts = continued(self._predictor, self.route_, route, rows)
+        return GPTraining(parts, rows, options, route, is_started=True).run()
+
+    def _choose(self, x: np.ndarray, targets: Targets, rows: Rows) -> tuple[str, Kernel | None]:
+        """The route, and a copy of the user's kernel. Notes what ``partial_fit`` will need."""
         kernel = own_copy("kernel", self.kernel, Kernel)
         route = choose_route(self.route, rows, kernel and kernel.double())
         self._check_memory(rows, route)
-        if continues:
-            parts = continued(self._predictor, self.route_, route, rows)
-        else:
-            parts = parts_on(self._recipe(rows, route, kernel), rows)
-        return GPTraining(parts, rows, options, route, is_started=continues).run()
+        self._copy_unit = float(targets.weight.sum() / rows.weight.sum())
+        self._observed = None if route == "variational" or self._columns is None else Observed.of(x, targets)
+        return route, kernel
 
     def _recipe(self, rows: Rows, route: str, kernel: Kernel | None) -> Recipe:
         series = None
@@ -81,16 +94,13 @@ class _GP(Estimator):
         count = training.options.num_draws or ROUTES[training.route].draws(training.rows, self.kernel is None)
         return Draws(count or None, new_seed(), stratified=training.route == "dense", at_medians=not count)
 
-    @torch.no_grad()
     def _calibrate(self, predictor: Predictor, training: Training, may_narrow: bool = True) -> None:
-        """A neighbour model was trained on fewer neighbours than it predicts from, so it may need widening."""
+        rows = training.rows
+        predictor.log_max_rate = rows.log_max_rate() if has_counts(rows.likelihood) else None
         if training.needs_calibration(training.best.kl_weight):
             super()._calibrate(predictor, training, may_narrow=training.best.kl_weight >= 1)
-        elif training.route == "neighbors" and training.rows.is_gaussian:
-            rows = permutation(training.rows.size)[:MAX_CALIBRATION_ROWS].to(training.options.device)
-            each: Any = (posterior.leave_one_out(rows) for posterior in predictor.frozen.posteriors)  # type: ignore[operator]
-            error, variance, noise = (torch.stack(part).double().cpu() for part in zip(*each, strict=True))
-            predictor.correction = widening(error.mean(0), variance.mean(0) + error.var(0, correction=0), noise.mean(0))
+        elif ROUTES[training.route].leaves_out:
+            left_out.calibrate(predictor, rows)
 
     def _takes_any_width(self) -> bool:
         return self.kernel is None and self.mean is None
@@ -107,20 +117,26 @@ class _GP(Estimator):
             work = f"A variational GP with {size:,} inducing points"
             require_memory(MATRIX_BYTES * rows.num_outputs * size**2, device, work, "Lower num_inducing.")
 
-    def _further_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+    def _further_targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
         raise NotImplementedError
 
-    def _add(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Any:
+    def _add(self, X: Any, y: Any, known: Known) -> Any:
         """``partial_fit``, after a first fit."""
         x, predictor, route = self._inputs(X), self._predictor, self.route_
         with cpu_by_default(), torch.inference_mode(False), private_generator(0):
-            targets = self._further_targets(x, y, sample_weight, noise)
-            targets = targets if sample_weight is None else targets._replace(weight=targets.weight / self._weight_unit)
-            rows = encoded(predictor, x, targets, None)
+            targets = self._further_targets(x, y, known)
+            unit = 1.0 if known.sample_weight is None else self._copy_unit
+            rows, numbers = encoded(predictor, x, targets._replace(weight=targets.weight / unit), None)
+            predictor = copy.copy(predictor)
             if (self.route, route) == ("auto", "dense"):
                 predictor, route = with_room_for(predictor, rows, keeps_draws=self.num_draws is not None)
-            predictor.add(rows)
-        self._predictor, self.route_ = predictor, route
+            surprise = predictor.add(rows, numbers)
+        observed = self._observed and self._observed.joined(x, targets, surprise)
+        if observed is not None and observed.needs_training:
+            return self._fit_by(
+                lambda: self._train_anew(observed.x, observed.targets(targets), self._table(precisions(X)))
+            )
+        self._predictor, self.route_, self._observed = predictor, route, observed
         return self
 
 
@@ -187,20 +203,21 @@ class BaKerGPRegressor(Regressor, _GP):
         self.random_state = random_state
         self.warm_start = warm_start
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Any:
-        """Condition on further rows at once, with no training. Without an earlier fit, this is ``fit``.
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None, exposure: Any = None) -> Any:
+        """Condition on further rows at once. Without an earlier fit, this is ``fit``.
 
-        The parameters stay, and so does ``model_``. Once the rows have grown by a good share, fit on all of them.
+        The parameters and ``model_`` stay, until the further rows outweigh those of the last training: when they are
+        twice as many, or sooner if they were predicted badly. Then it trains anew on all rows, except on the
+        variational route, which does not keep them.
         """
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight, noise)
-        return self._add(X, y, sample_weight, noise)
+        known = Known(sample_weight, noise, exposure)
+        return self._add(X, y, known) if self.__sklearn_is_fitted__() else self._fit(X, y, known)
 
-    def _further_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
-        targets = self._read_targets(x, as_numpy("y", y), sample_weight, noise, min_rows=1)
+    def _further_targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
+        targets = self._read_targets(x, as_numpy("y", y), known, min_rows=1)
         if targets.y.shape[1] != self.n_outputs_:
             raise ValueError(f"y must have {self.n_outputs_} columns, as in fit, but has {targets.y.shape[1]}.")
-        return targets
+        return targets if known.sample_weight is None else targets._replace(weight=targets.weight / self._weight_unit)
 
 
 class BaKerGPClassifier(Classifier, _GP):
@@ -209,7 +226,7 @@ class BaKerGPClassifier(Classifier, _GP):
     The kernel is a :class:`~gpytorch_baker.kernels.ClassifierKernel`. It is fitted by expectation
     propagation, beyond 3,000 rows on nearest neighbours, and ``model_`` is the equivalent regression. On the
     variational route each of several classes is set against the rest. The parameters are those of
-    :class:`BaKerGPRegressor`, with ``class_weight`` for ``repeated_rows`` and ``likelihood``.
+    :class:`BaKerGPRegressor`, with ``class_weight`` for ``likelihood``.
 
     >>> model = BaKerGPClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()
@@ -224,6 +241,7 @@ class BaKerGPClassifier(Classifier, _GP):
         route: str = "auto",
         num_inducing: int = 256,
         class_weight: Any = None,
+        repeated_rows: str = "auto",
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -239,6 +257,7 @@ class BaKerGPClassifier(Classifier, _GP):
         self.route = route
         self.num_inducing = num_inducing
         self.class_weight = class_weight
+        self.repeated_rows = repeated_rows
         self.kl_weight = kl_weight
         self.learning_rate = learning_rate
         self.batch_size = batch_size
@@ -258,16 +277,16 @@ class BaKerGPClassifier(Classifier, _GP):
         known = self.classes_ if is_fitted else np.unique(as_numpy("y", y))
         if classes is not None and not np.isin(classes, known).all():
             raise ValueError(f"The first rows must have every class, but have only {known.tolist()}. Pass more rows.")
-        return self._add(X, y, sample_weight, None) if is_fitted else self.fit(X, y, sample_weight)
+        if classes is not None and len(others := np.setdiff1d(as_numpy("y", y), classes)):
+            raise ValueError(f"y has the label {others.tolist()[0]!r}, which is not in classes. Add it there.")
+        return self._add(X, y, Known(sample_weight)) if is_fitted else self.fit(X, y, sample_weight)
 
-    def _further_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
+    def _further_targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
         if self.route_ == "variational" and len(self._seen) > 2:
             raise ValueError('With three or more classes, partial_fit needs route="dense" or "neighbors".')
-        known, y = self.classes_[self._seen], column_or_1d(as_numpy("y", y), warn=True)
-        check_consistent_length(x, y)
-        if len(unknown := y[~np.isin(y, known)]):
+        seen, y = self.classes_[self._seen], checked_targets(as_numpy("y", y), len(x), self, min_rows=1)
+        if len(unknown := y[~np.isin(y, seen)]):
             raise ValueError(f"The fit has not seen the class {unknown.tolist()[0]!r}. Fit anew on all rows.")
-        if isinstance(self.class_weight, str):
-            raise ValueError('class_weight="balanced" depends on all rows. For partial_fit, give it as a dictionary.')
-        weight = as_weights(sample_weight, len(x)) * [(self.class_weight or {}).get(label, 1) for label in y]
-        return Targets(np.searchsorted(known, y), weight, "classes", num_classes=len(known))
+        labels, weight = np.searchsorted(seen, y), as_weights(known.sample_weight, len(x))
+        unit = 1.0 if known.sample_weight is None else np.broadcast_to(self._weight_unit, len(seen))[labels]
+        return Targets(labels, weight / unit, "classes", num_classes=len(seen))

@@ -4,6 +4,7 @@ What the calibration or a gap adds to a row's variance is independent of the oth
 """
 
 from contextlib import suppress
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -15,9 +16,11 @@ from .._utils.host import LAZY_EVALUATION
 from .._utils.precision import full_precision
 from .._utils.seeds import PassingGenerator, new_seed, normal_like
 from ..kernels.random_features import NoFeaturesError
+from ..likelihoods.transformed import LogNormal, Rescaled
 from ..linalg.kernel_matrices import dense_float64
+from ..linalg.moments import Moments
 from ..prediction import Prediction
-from .outputs import Outputs, each_output, outputs_last
+from .outputs import each_output, observations_of, outputs_last
 from .predictor import Predictor
 
 SAMPLE_BLOCK = 2048
@@ -37,15 +40,26 @@ def covariance(predictor: Predictor, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def expected_values(predictor: Predictor, outputs: Outputs, f: Tensor) -> Tensor:
-    """The mean of an observation, given latent values ``S x n x T`` in standard units at the rows of ``outputs``."""
-    given = Outputs(f, torch.zeros_like(f), outputs.noise.mean(0, keepdim=True))
-    return predictor.observations(given).moments()[0]
+def expected_values(predictor: Predictor, observations: Any, f: Tensor) -> Tensor:
+    """The mean of each of these ``observations``, given its latent values ``S x n x T`` in the user's units."""
+    if isinstance(observations, LogNormal):
+        variances = observations.inner.moments()[1]
+        return (f + (variances - observations.latent.variance).mean(0) / 2).exp()
+    if predictor.parts.is_gaussian:
+        return f
+    if not isinstance(observations, Rescaled):
+        return observations.conditional(f).mean.unsqueeze(-1)
+    center, scale = observations.center, observations.scale
+    return (
+        center + scale * observations_of(predictor.parts.likelihood, Moments((f - center) / scale, 0 * f)).moments()[0]
+    )
 
 
 @torch.no_grad()
 @full_precision()
-def sample(predictor: Predictor, x: Tensor, count: int, observed: bool, noise: Tensor | None) -> Tensor:
+def sample(
+    predictor: Predictor, x: Tensor, count: int, observed: bool, noise: Tensor | None, exposure: Tensor | None
+) -> Tensor:
     """``count x n x T``, under the draws of a prediction. Call it within ``private_generator``."""
     assert predictor.targets is not None
     features, correction = predictor.features(x), predictor.correction
@@ -56,12 +70,12 @@ def sample(predictor: Predictor, x: Tensor, count: int, observed: bool, noise: T
     correlated = correction._replace(noise=0.0).apply(raw.latent).variance
     shares = (outputs.variance / correlated.clamp_min(1e-300)).clamp_max(1)[draws].sqrt()
     independent = (outputs.variance - correlated).clamp_min(0)[draws].sqrt() * normal_like(joint)
-    f = outputs.mean[draws] + correction.spread * shares * joint + independent
+    observations, scale = predictor.observations(outputs, noise, exposure), torch.tensor(predictor.targets.scale)
+    f = observations.latent.mean[draws] + scale * (correction.spread * shares * joint + independent)
     if not observed:
-        return expected_values(predictor, outputs, f)
-    center, scale = map(torch.tensor, predictor.targets[:2])
+        return expected_values(predictor, observations, f)
     with PassingGenerator():
-        return predictor.observations(outputs, noise).under(draws).sample(center + scale * f).view_as(f).double()
+        return observations.under(draws).sample(f).view_as(f).double()
 
 
 def _deviations(predictor: Predictor, x: Tensor, means: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -89,7 +89,7 @@ class BaKerNetRegressor(Regressor, _Net):
 class BaKerNetClassifier(Classifier, _Net):
     r"""A :class:`~gpytorch_baker.nn.BaKerNet` under a softmax, averaged over draws of its frequencies.
 
-    The parameters are those of :class:`BaKerNetRegressor`, with ``class_weight`` for ``repeated_rows``.
+    The parameters are those of :class:`BaKerNetRegressor`, and ``class_weight``.
 
     >>> model = BaKerNetClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()
@@ -104,6 +104,7 @@ class BaKerNetClassifier(Classifier, _Net):
         copula: Any = "gaussian",
         posterior: str = "full",
         class_weight: Any = None,
+        repeated_rows: str = "auto",
         kl_weight: float | str = "auto",
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -118,6 +119,7 @@ class BaKerNetClassifier(Classifier, _Net):
         self.copula = copula
         self.posterior = posterior
         self.class_weight = class_weight
+        self.repeated_rows = repeated_rows
         self.kl_weight = kl_weight
         self.learning_rate = learning_rate
         self.batch_size = batch_size

@@ -31,7 +31,8 @@ def as_sites(likelihood: Likelihood, rows: Rows, mean: Tensor, covariance: Tenso
     :param mean: Of their prior, ``T x n``, with the ``covariance`` ``T x n x n``.
     """
     y = rows.y.flatten().to(mean)
-    evidence, sites = evidence_of(likelihood, y), first_sites(likelihood, y, rows.weight, rows.num_outputs)[0]
+    evidence = evidence_of(likelihood, y, rows.offset)
+    sites = first_sites(likelihood, y, rows.weight, rows.num_outputs, rows.offset)[0]
     for _ in range(NUM_SWEEPS):
         better = propagate(covariance, mean, evidence, rows.weight, sites)[1]
         sites = Sites(*map(torch.lerp, sites, better, [DAMPING] * 2))

@@ -94,6 +94,7 @@ class WeightedLikelihood(Likelihood):
         is_exact = isinstance(output, Tensor)
         moments = (output, torch.zeros_like(output)) if is_exact else (output.mean, output.variance)  # type: ignore[union-attr]
         latent = Moments(*(part.reshape(1, batch.size, -1) for part in moments))  # type: ignore[union-attr]
+        latent = latent if batch.offset is None else latent._replace(mean=latent.mean + batch.offset.unsqueeze(-1))
         model = observations_of(self.likelihood, latent) if batch.noise is None else with_noise(latent, batch.noise)
         y = batch.y if batch.num_classes else batch.y.squeeze(1)
         getattr(output, "safe_readers", []).append(self)  # tells DKLBN that it need not warn of a square batch

@@ -17,15 +17,17 @@ from .._utils.host import is_traced, replicate
 from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
 from ..bridge import bridges
-from ..likelihoods import ObservationModel
-from ..likelihoods.transformed import LogNormal, Rescaled
+from ..likelihoods import NoiseShape, ObservationModel, ShapedNoise
+from ..likelihoods.named import DampedCounts
+from ..likelihoods.transformed import LogNormal, Rescaled, Reweighted
+from ..linalg.moments import Moments
 from ..prediction import Frozen, Prediction, freeze
 from .calibration import Correction
 from .encoding import Encoding
 from .missing import with_unknowns
 from .new_rows import NewRows, as_sites
 from .outputs import Outputs, condition, each_output, observations_of, outputs_last, outputs_of, with_noise
-from .recipes import Parts
+from .recipes import NO_EXPOSURE, Parts, has_counts
 from .rows import Rows
 from .support import Support
 from .units import Units
@@ -53,6 +55,9 @@ class Predictor:
     :param noise: The variance of the Gaussian noise on each standardized target, beside that of a noise field.
     :param support: For a model that does not widen by itself far from the training rows.
     :param new_rows: Those that the frozen model is conditioned on beside the model's own.
+    :param shape: That of a regression's errors, in the place of the Normal.
+    :param class_factors: How many times as common each class is in the weighted data as the model has seen it.
+    :param log_max_rate: The largest latent value that the counts in training suggest.
     """
 
     parts: Parts
@@ -63,6 +68,9 @@ class Predictor:
     correction: Correction = Correction()  # noqa: RUF009 (it is immutable)
     support: Support | None = None
     new_rows: list[NewRows] = field(default_factory=list)
+    shape: NoiseShape | None = None
+    class_factors: Tensor | None = None
+    log_max_rate: Tensor | None = None
     _frozen: tuple[int, Frozen] | None = field(default=None, init=False)  # with the fingerprint of its model
 
     def __post_init__(self) -> None:
@@ -109,7 +117,10 @@ class Predictor:
         latent = self.correction.apply(raw.latent)
         if self.support is not None:
             latent = self.support.apply(latent, features, is_regression=self.targets is not None)
-        return Outputs(latent.mean, latent.variance, raw.noise + self.noise)
+        mean, noise = latent.mean, raw.noise + self.noise
+        if self.shape is not None and not self.shape.is_centred:
+            mean = mean + self.shape.shift(latent.variance, noise)
+        return Outputs(mean, latent.variance, noise)
 
     def outputs(self, x: Tensor, run: Run | None = None, widens: bool = True) -> Outputs:
         """At the :meth:`tensor` of some inputs, in standard units.
@@ -125,44 +136,76 @@ class Predictor:
             return model(self.features(x))
         return with_unknowns(model, self.inputs, x, self.features(x), widens and self.targets is not None)
 
-    def observations(self, outputs: Outputs, known_noise: Tensor | None = None) -> ObservationModel:
-        """In the user's units, as ``known_noise`` is: ``n x T``."""
+    def observations(
+        self, outputs: Outputs, known_noise: Tensor | None = None, exposure: Tensor | None = None
+    ) -> ObservationModel:
+        """In the user's units, as ``known_noise`` is: ``n x T``. Counts have an ``exposure``, ``n``, by default 1."""
         parts = self.parts
+        if has_counts(parts.recipe["likelihood"]):
+            return self._counts(outputs, exposure)
+        if exposure is not None:
+            raise ValueError(NO_EXPOSURE)
         if self.targets is None:
-            return observations_of(parts.likelihood, outputs.latent)
+            classes = observations_of(parts.likelihood, outputs.latent)
+            return classes if self.class_factors is None else Reweighted(classes, self.class_factors)
         center, scale = (torch.tensor(part).squeeze() for part in self.targets[:2])
         if not parts.is_gaussian:
             return Rescaled(observations_of(parts.likelihood, outputs.latent), center, scale)
+        if self.shape is not None and known_noise is None:
+            return Rescaled(ShapedNoise(self.shape, outputs.latent, outputs.noise), center, scale)
         learned = outputs.noise[0] if parts.noise_field is None else outputs.noise
         noise = learned if known_noise is None else known_noise / scale**2
         gaussian = Rescaled(with_noise(outputs.latent, noise), center, scale)
         return LogNormal(gaussian) if parts.recipe["likelihood"] == "lognormal" else gaussian
 
+    def _counts(self, outputs: Outputs, exposure: Tensor | None) -> ObservationModel:
+        assert self.targets is not None
+        offset = -torch.tensor(self.targets.exposure, dtype=torch.float64).log()
+        offset = offset if exposure is None else offset + exposure.cpu().double().log().unsqueeze(-1)
+        latent = Moments(outputs.mean + offset, outputs.variance)
+        if self.log_max_rate is None:
+            return observations_of(self.parts.likelihood, latent)
+        return DampedCounts(self.parts.likelihood, latent, self.log_max_rate + offset)
+
     @torch.no_grad()
     def mean(self, x: Tensor) -> Tensor:
         """A regression's ``observed_mean``. Where that does not depend on the variances, they are not computed."""
-        if self.parts.recipe["likelihood"] != "gaussian" or self.inputs is None:
+        is_shifted = self.shape is not None and not self.shape.is_centred
+        if self.parts.recipe["likelihood"] != "gaussian" or self.inputs is None or is_shifted:
             return Prediction(self.observations(self.outputs(x))).observed_mean
 
         def run(features: Tensor) -> Outputs:
             mean = outputs_last(self.frozen.predict_mean(features.to(self.parts.like.device))[None], self.parts)
             return Outputs(mean, torch.zeros_like(mean), torch.zeros_like(mean))
 
-        return self.observations(self.outputs(x, run, widens=False)).latent.mean[0].squeeze(-1)
+        center, scale = map(torch.tensor, self.targets[:2])  # type: ignore[index]
+        return (center + scale * self.outputs(x, run, widens=False).mean[0]).squeeze(-1)
 
     @torch.no_grad()
     @full_precision()
-    def add(self, rows: Rows) -> None:
-        """Condition on further rows, whose ``x`` are features. If this raises, nothing has changed."""
-        frozen, parts, added = self.frozen.snapshot(), self.parts, []
-        for chunk in map(rows.take, torch.arange(rows.size).split(MAX_NEW_ROWS)):
-            x = chunk.x.to(parts.like.device)
+    def add(self, rows: Rows, numbers: Tensor) -> float:
+        """Condition on further rows, whose ``x`` are the features of these numbers. If this raises, nothing changes.
+
+        What a row's unknown values would have explained counts as noise.
+
+        :return: The sum of their squared standard scores before, each averaged over the outputs.
+        """
+        frozen, parts, added, surprise = self.frozen.snapshot(), self.parts, [], 0.0
+        for index in torch.arange(rows.size).split(MAX_NEW_ROWS):
+            chunk, x = rows.take(index), rows.x[index].to(parts.like.device)
+            own, averaged = self.corrected(self.run(x), chunk.x), self.outputs(numbers[index])
             if parts.is_gaussian:
-                noise = self.run(x).noise + self.noise if chunk.noise is None else chunk.noise
-                y, noise = chunk.y, noise / chunk.weight.unsqueeze(-1)
+                y, noise = chunk.y, (own.noise if chunk.noise is None else chunk.noise) / chunk.weight.unsqueeze(-1)
             else:
                 mean = outputs_last(frozen.predict_mean(x)[None], parts)[0].mT
                 y, noise = as_sites(parts.likelihood, chunk, mean, each_output(frozen.covariance(x), len(x)).cpu())
+            noise = noise + (averaged.total_variance - own.total_variance).clamp_min(0)
+            y = y - (averaged.mean - own.mean).mean(0)
             added.append(NewRows(chunk.x, y, noise.expand(frozen.num_draws, *y.shape)))
             condition(frozen, parts, *added[-1])
+            variance = own._replace(noise=added[-1].noise).total_variance
+            surprise += ((y - own.mean.mean(0)).square() / variance).mean(-1).sum().item()
+        if self.log_max_rate is not None:
+            self.log_max_rate = self.log_max_rate.maximum(rows.log_max_rate())
         self._frozen, self.new_rows = (state_fingerprint(parts.model), frozen), [*self.new_rows, *added]
+        return surprise

@@ -44,6 +44,7 @@ NAMED: dict[str, Callable[[], Likelihood]] = {
     "negative_binomial": NegativeBinomial,
 }
 NAMES = (*GAUSSIAN, *NAMED)
+NO_EXPOSURE = 'exposure= is for likelihood="poisson" or "negative_binomial". Leave it out, or choose one of those.'
 GP_NOISE, NETWORK_NOISE = 0.1, 0.5  # where the noise variance starts
 JITTER = 1e-4  # GPyTorch's for float32. It is fixed, since tables are trained in float32 and predicted in float64
 
@@ -108,6 +109,11 @@ def gaussian_likelihood(count: int, noise: float, are_tasks: bool = False) -> Li
     if are_tasks and count > 1:
         return MultitaskGaussianLikelihood(count, noise_constraint=constraint, has_global_noise=False)
     return GaussianLikelihood(noise_constraint=constraint, batch_shape=batch_of(count))
+
+
+def has_counts(option: Any) -> bool:
+    """Whether the latent function is the logarithm of a mean that grows in proportion to an exposure."""
+    return option in ("poisson", "negative_binomial") or isinstance(option, Poisson)
 
 
 def other_likelihood(option: Any) -> Likelihood:

@@ -15,14 +15,13 @@ from .._utils.seeds import private_generator
 from ..bridge.bridge import at_medians
 from ..draws import held_copy, random_modules
 from ..likelihoods import observation_model
-from ..likelihoods.quadrature import normal_mixture_quantile
 from ..linalg.moments import Moments
 from ..prediction import Prediction
 from . import joint
-from .arrays import as_numpy, as_weights
+from .arrays import as_exposure, as_numpy, as_weights
 from .base import Estimator, checked_targets, cpu_by_default, seed_of
-from .recipes import NAMES, own_copy
-from .rows import Targets
+from .recipes import NAMES, NO_EXPOSURE, has_counts, own_copy
+from .rows import Known, Targets, are_counts
 from .training import Training
 
 MAX_NOISE_ROWS = 4096
@@ -30,23 +29,28 @@ MAX_NOISE_ROWS = 4096
 
 class Regressor(RegressorMixin, Estimator):
     likelihood: Any = "gaussian"
+    _weight_unit: Any = 1.0  # the sample_weight that counts as one row
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, noise: Any = None) -> Any:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, noise: Any = None, exposure: Any = None) -> Any:
         """Train on ``X`` and ``y`` (``n``, or ``n x T``). If this raises, an earlier fit stays as it was.
 
         :param y: May be left out if ``X`` is a ``Dataset`` or ``DataLoader`` that gives the targets too.
-        :param sample_weight: A weight of 2 is the row given twice, and 0 leaves it out. Whether more than the ratios
-            of the weights count is up to ``repeated_rows``.
+        :param sample_weight: How much each row matters; 0 leaves it out. Only the ratios count, unless
+            ``repeated_rows="observations"``.
         :param noise: The known noise variance, in the units of ``y`` squared: a number, or one for each row, or for
             each entry of ``y``. The default is to learn one for each target.
+        :param exposure: For counts, the time or the population over which each row was counted. The expected count is
+            in proportion to it. Every prediction takes one too, and without it gives the counts for an exposure of 1.
         """
-        return self._fit(X, y, sample_weight, noise)
+        return self._fit(X, y, Known(sample_weight, noise, exposure))
 
-    def _targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any) -> Targets:
-        self.n_outputs_ = (targets := self._read_targets(x, y, sample_weight, noise, min_rows=2)).y.shape[1]
-        return targets
+    def _targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
+        targets = self._read_targets(x, y, known, min_rows=2)
+        weight, self.n_outputs_ = targets.weight, targets.y.shape[1]
+        self._weight_unit = 1.0 if are_counts(weight, self._repeats()) else float(weight[weight > 0].mean())
+        return targets._replace(weight=weight / self._weight_unit)
 
-    def _read_targets(self, x: np.ndarray, y: Any, sample_weight: Any, noise: Any, min_rows: int) -> Targets:
+    def _read_targets(self, x: np.ndarray, y: Any, known: Known, min_rows: int) -> Targets:
         y = checked_targets(y, len(x), self, min_rows, multi_output=True)
         if y.dtype.kind in "Mm":
             raise ValueError("y holds dates or durations. Convert it to numbers, in the unit that you want to predict.")
@@ -55,9 +59,11 @@ class Regressor(RegressorMixin, Estimator):
         except ValueError as error:
             raise ValueError(f"y must hold numbers ({error}). Parse it, or use a classifier for labels.") from error
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
-        weight = as_weights(sample_weight, len(x))
-        y, likelihood = _for_likelihood(self.likelihood, y, noise is not None)
-        return Targets(y, weight, likelihood, self._known(noise, y.shape))
+        weight, exposure = as_weights(known.sample_weight, len(x)), as_exposure(known.exposure, len(x))
+        y, likelihood = _for_likelihood(self.likelihood, y, known.noise is not None)
+        if exposure is not None and not has_counts(likelihood):
+            raise ValueError(NO_EXPOSURE)
+        return Targets(y, weight, likelihood, self._known(known.noise, y.shape), exposure=exposure)
 
     def _known(self, noise: Any, shape: tuple[int, ...]) -> np.ndarray | None:
         if noise is None:
@@ -91,25 +97,27 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError('noise= is for likelihood="gaussian". Leave it out.')
         return None if noise is None else torch.tensor(self._known(noise, (num_rows, self.n_outputs_)))
 
-    def predict_distribution(self, X: Any, noise: Any = None) -> Prediction:
+    def predict_distribution(self, X: Any, noise: Any = None, exposure: Any = None) -> Prediction:
         """The full :class:`~gpytorch_baker.Prediction`, in the units of ``y``.
 
         With a count or a log-normal likelihood its latent function, and so its ``mean``, is a logarithm.
 
         :param noise: The known noise variance of these rows, as for :meth:`fit`. Default: the learned noise, or
             the mean of the known one.
+        :param exposure: That of counts, as for :meth:`fit`. Default: 1.
         """
         with cpu_by_default():
-            outputs = self._outputs(X)
-            return Prediction(self._predictor.observations(outputs, self._test_noise(noise, outputs.mean.size(1))))
+            count = (outputs := self._outputs(X)).mean.size(1)
+            known = self._test_noise(noise, count), _as_tensor(as_exposure(exposure, count))
+            return Prediction(self._predictor.observations(outputs, *known))
 
     @torch.no_grad()
-    def predict(self, X: Any, return_std: bool = False, noise: Any = None) -> Any:
+    def predict(self, X: Any, return_std: bool = False, noise: Any = None, exposure: Any = None) -> Any:
         """The mean of a new observation (``n``, or ``n x T``), and if asked its standard deviation."""
         with cpu_by_default():
-            if not return_std and noise is None:
+            if not return_std and noise is None and exposure is None:
                 return torch.cat([self._predictor.mean(x) for x in self._tensors(X)]).numpy()
-            prediction = self.predict_distribution(X, noise)
+            prediction = self.predict_distribution(X, noise, exposure)
             mean = prediction.observed_mean.numpy()
             return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean
 
@@ -122,7 +130,9 @@ class Regressor(RegressorMixin, Estimator):
             x = self.numeric_inputs(X)
             return joint.covariance(self._predictor, x).squeeze(0).numpy()
 
-    def predict_quantiles(self, X: Any, quantiles: Any, *, observed: bool = True, noise: Any = None) -> np.ndarray:
+    def predict_quantiles(
+        self, X: Any, quantiles: Any, *, observed: bool = True, noise: Any = None, exposure: Any = None
+    ) -> np.ndarray:
         """Quantiles of a new observation, or if not ``observed`` of its mean: ``n x Q``, or ``n x T x Q``.
 
         :param quantiles: ``Q`` probabilities, such as ``[0.05, 0.95]``. A single number gives no last dimension.
@@ -133,25 +143,33 @@ class Regressor(RegressorMixin, Estimator):
                 f"quantiles must be probabilities between 0 and 1, such as [0.05, 0.95], but got {quantiles}."
             )
         with cpu_by_default():
-            if observed:
-                found = self.predict_distribution(X, noise).quantile(levels.ravel().tolist())
-            else:
-                outputs = self._outputs(X)
-                f = torch.stack([normal_mixture_quantile(*outputs[:2], level) for level in levels.ravel().tolist()])
-                found = joint.expected_values(self._predictor, outputs, f).squeeze(-1)
+            prediction = self.predict_distribution(X, noise, exposure)
+            found = prediction.quantile(levels.ravel().tolist(), observed)
+            if not observed:
+                f = found.view(*found.shape[:2], -1)
+                found = joint.expected_values(self._predictor, prediction.observations, f).view_as(found)
         return found.movedim(0, -1).numpy() if levels.ndim else found[0].numpy()
 
     def predict_interval(
-        self, X: Any, level: float = 0.95, *, observed: bool = True, noise: Any = None
+        self, X: Any, level: float = 0.95, *, observed: bool = True, noise: Any = None, exposure: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """``(lower, upper)``: the central interval for a new observation, or if not ``observed`` for its mean."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
-        ends = self.predict_quantiles(X, [(1 - level) / 2, (1 + level) / 2], observed=observed, noise=noise)
+        ends = self.predict_quantiles(
+            X, [(1 - level) / 2, (1 + level) / 2], observed=observed, noise=noise, exposure=exposure
+        )
         return ends[..., 0], ends[..., 1]
 
     def sample_y(
-        self, X: Any, n_samples: int = 1, random_state: Any = 0, *, observed: bool = True, noise: Any = None
+        self,
+        X: Any,
+        n_samples: int = 1,
+        random_state: Any = 0,
+        *,
+        observed: bool = True,
+        noise: Any = None,
+        exposure: Any = None,
     ) -> np.ndarray:
         """Samples of new observations, ``n x n_samples`` or ``n x T x n_samples``.
 
@@ -162,13 +180,18 @@ class Regressor(RegressorMixin, Estimator):
         """
         with cpu_by_default(), private_generator(seed_of(random_state)):
             x, count = self.numeric_inputs(X), check_count("n_samples", n_samples)
-            samples = joint.sample(self._predictor, x, count, observed, self._test_noise(noise, len(x)))
+            known = self._test_noise(noise, len(x)), _as_tensor(as_exposure(exposure, len(x)))
+            samples = joint.sample(self._predictor, x, count, observed, *known)
         return samples.squeeze(-1).movedim(0, -1).numpy()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _as_tensor(values: np.ndarray | None) -> Tensor | None:
+    return None if values is None else torch.tensor(values)
 
 
 def _for_likelihood(option: Any, y: np.ndarray, has_noise: bool) -> tuple[np.ndarray, Any]:

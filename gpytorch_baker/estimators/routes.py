@@ -39,7 +39,12 @@ def _on_blocks(parts: Parts, rows: Rows, options: Options, start: bool, callback
         y, noise, model.weights = rows.gaussian_observations()
         model.likelihood = parts.likelihood if noise is None else fixed_noise(noise)
     else:
-        sites: Any = {"weights": rows.weight, "num_classes": rows.num_classes, "dtype": rows.x.dtype}
+        sites: Any = {
+            "weights": rows.weight,
+            "offset": rows.offset,
+            "num_classes": rows.num_classes,
+            "dtype": rows.x.dtype,
+        }
         model.likelihood, model.weights = GaussianSites(parts.likelihood, rows.y.flatten(), **sites), None
         y = model.likelihood.targets
     model.set_train_data(rows.x, y, strict=False)
@@ -135,16 +140,18 @@ class Route(NamedTuple):
     :param kind: Of its recipe.
     :param train: Gives the model these rows, starts it if asked to, and trains it.
     :param draws: How many a prediction averages, given whether the kernel is the default. 0 takes the medians.
+    :param leaves_out: Whether it can predict each training row from the others, which calibrates it.
     """
 
     kind: str
     train: Callable[[Parts, Rows, Options, bool, Callback], None]
     draws: Callable[[Rows, bool], int]
+    leaves_out: bool = False
 
 
 ROUTES = {
-    "dense": Route("neighbor_gp", _on_blocks, _exact_draws),  # predicts from all rows
-    "neighbors": Route("neighbor_gp", _on_blocks, lambda *_: 0),  # from near rows
+    "dense": Route("neighbor_gp", _on_blocks, _exact_draws, True),  # predicts from all rows
+    "neighbors": Route("neighbor_gp", _on_blocks, lambda *_: 0, True),  # from near rows
     "streaming": Route("low_rank_gp", _streaming, lambda *_: 16),  # from the weights of the features
     "variational": Route("sparse_gp", _variational, lambda *_: 16),  # from inducing points
 }

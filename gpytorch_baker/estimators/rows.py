@@ -24,12 +24,21 @@ MIN_GROUPS = 25  # with fewer distinct inputs, none is held out for validation
 VALIDATION_SHARE, MAX_VALIDATION_GROUPS = 0.2, 2000
 
 
+class Known(NamedTuple):
+    """The arguments of ``fit`` that say more of each row, as the user gave them."""
+
+    sample_weight: Any = None
+    noise: Any = None
+    exposure: Any = None
+
+
 class Targets(NamedTuple):
     """The checked arguments of ``fit``, but for the inputs.
 
     :param y: ``n x T``, or class indices, ``n``.
     :param likelihood: As in a recipe.
     :param num_classes: 0 for regression.
+    :param exposure: Of counts, ``n``.
     """
 
     y: np.ndarray
@@ -37,6 +46,7 @@ class Targets(NamedTuple):
     likelihood: Any
     noise: np.ndarray | None = None
     num_classes: int = 0
+    exposure: np.ndarray | None = None
 
 
 class Time(NamedTuple):
@@ -55,6 +65,7 @@ class Rows(NamedTuple):
     :param group: ``n`` integers, equal where the inputs are.
     :param position: Each row's index among all training rows.
     :param noise: The known noise variances, ``n x T``.
+    :param offset: What is added to each row's latent value, ``n``: the logarithm of its exposure, in ``units``.
     :param num_classes: 0 for regression.
     :param likelihood: As in a recipe.
     :param encoding: What has made ``x`` of a table's numbers.
@@ -70,6 +81,7 @@ class Rows(NamedTuple):
     group: Tensor
     position: Tensor
     noise: Tensor | None = None
+    offset: Tensor | None = None
     num_classes: int = 0
     likelihood: Any = "gaussian"
     encoding: Encoding | None = None
@@ -104,7 +116,12 @@ class Rows(NamedTuple):
         """What a regression's latent function starts from: ``T x n``."""
         if self.is_gaussian:
             return self.clipped_y.mT
-        return first_sites(other_likelihood(self.likelihood), self.y[:, 0], self.weight, 1)[1]
+        return first_sites(other_likelihood(self.likelihood), self.y[:, 0], self.weight, 1, self.offset)[1]
+
+    def log_max_rate(self) -> Tensor:
+        """The largest latent value that one of these counts suggests."""
+        logs = self.y[:, 0].log()
+        return (logs if self.offset is None else logs - self.offset).max().clamp_min(0)
 
     def take(self, index: Tensor) -> "Rows":
         return Rows(*(part[index] if isinstance(part, Tensor) else part for part in self))  # type: ignore[arg-type]
@@ -175,20 +192,24 @@ def training_rows(
     :param units: Those of an earlier fit's targets, to keep.
     """
     num_classes, likelihood = targets.num_classes, targets.likelihood
-    x, y, weight, group, noise = merge(x, targets.y, targets.weight, targets.noise)
+    x, y, weight, group, noise, exposure = merge(x, targets.y, targets.weight, targets.noise, targets.exposure)
     if repeats is not None:
-        weight = likelihood_powers(weight, group, "observations" if num_classes else repeats)
-    units = None if num_classes else units or _units(y, weight, noise, likelihood)
-    values = torch.from_numpy(y)
+        weight = likelihood_powers(weight, group, repeats, bool(num_classes))
+    if units is None and not num_classes:
+        units = _units(y, weight, noise, likelihood)
+        units = units if exposure is None else units._replace(exposure=float(np.exp(np.log(exposure).mean())))
+    values, offset = torch.from_numpy(y), None
     if units is not None:
         values = (values - torch.from_numpy(units.center)) / torch.from_numpy(units.scale)
         values = values.clamp(-MAX_SIGMAS, MAX_SIGMAS) if likelihood in GAUSSIAN else values
         noise = None if noise is None else (noise / units.scale**2).clip(MIN_NOISE)
+        offset = units.offset(exposure, len(y))
     features, encoding, time = torch.from_numpy(x), None, None
     if table is not None:
-        encoding, features = learn_encoding(x, _plain_targets(values, num_classes, likelihood), weight, group, table)
+        rates = values if exposure is None else values / torch.from_numpy(exposure).unsqueeze(-1)
+        encoding, features = learn_encoding(x, _plain_targets(rates, num_classes, likelihood), weight, group, table)
         time = _time(encoding, table)
-    arrays = (weight, group, np.arange(len(y), dtype=np.int64), noise)
+    arrays = (weight, group, np.arange(len(y), dtype=np.int64), noise, offset)
     parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
     return Rows(features, values, *parts, num_classes, likelihood, encoding, units, time)  # type: ignore[call-arg]
 
@@ -222,32 +243,46 @@ def _time(encoding: Encoding, table: Table) -> Time | None:
     return Time(feature, tuple(period / encoding.units.scale[feature] for period in CALENDAR if dates))
 
 
-def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> tuple[Any, ...]:
+def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, *others: np.ndarray | None) -> tuple[Any, ...]:
     """Drop the rows of weight 0, join equal ones, and sort them. So a weight of 2 is exactly a row given twice.
 
-    :return: ``x``, ``y``, ``weight``, ``group`` and ``noise``, as in :class:`Rows`.
+    :param others: Further values of each row, such as its noise.
+    :return: ``x``, ``y``, ``weight`` and ``group``, as in :class:`Rows`, and the ``others``.
 
-    >>> merge(np.array([[1.0], [2.0], [1.0]]), np.array([0, 1, 0]), np.array([1.0, 0.0, 2.0]), None)[:3]
+    >>> merge(np.array([[1.0], [2.0], [1.0]]), np.array([0, 1, 0]), np.array([1.0, 0.0, 2.0]))[:3]
     (array([[1.]]), array([0]), array([3.]))
     """
     kept = np.flatnonzero(weight)
     group = distinct_indices(x[kept])
-    row = distinct_indices(np.column_stack([group, y[kept], *([] if noise is None else [noise[kept]])]))
+    row = distinct_indices(np.column_stack([group, y[kept], *(part[kept] for part in others if part is not None)]))
     first = np.unique(row, return_index=True)[1]
     index = kept[first]
-    return x[index], y[index], np.bincount(row, weight[kept]), group[first], None if noise is None else noise[index]
+    rest = (part if part is None else part[index] for part in others)
+    return x[index], y[index], np.bincount(row, weight[kept]), group[first], *rest
 
 
-def likelihood_powers(weight: np.ndarray, group: np.ndarray, repeats: str) -> np.ndarray:
+def are_counts(weight: np.ndarray, repeats: str) -> bool:
+    """Whether a ``sample_weight`` says how often each row was observed, rather than only how much it matters.
+
+    On few rows whole numbers do, since scikit-learn's checks ask that they equal repeated rows there.
+    """
+    is_few = np.count_nonzero(weight) < MIN_GROUPS
+    return repeats == "observations" or (is_few and bool((weight == weight.round()).all()))
+
+
+def likelihood_powers(weight: np.ndarray, group: np.ndarray, repeats: str, has_classes: bool = False) -> np.ndarray:
     """Weights as counts of observations.
 
     :param repeats: With ``"observations"`` they stay as they are, or are scaled up to an average of 1. With
         ``"copies"`` they average 1, since counting copies would drive the noise to zero. With ``"auto"``, the
         rows whose input no other row has average 1, if they are the majority and at least ``MIN_GROUPS``.
+    :param has_classes: Equal labels are no sign of copies, so ``"auto"`` then leaves the weights as they are.
 
     >>> likelihood_powers(np.r_[np.full(30, 2.0), 60, 40], np.r_[np.arange(30), 30, 30], "auto")[-3:]
     array([ 1., 30., 20.])
     """
+    if repeats == "auto" and has_classes:
+        return weight
     is_alone = np.bincount(group)[group] == 1
     if repeats == "auto" and is_alone.sum() >= MIN_GROUPS and is_alone.mean() > 0.5:
         return weight / weight[is_alone].mean()

@@ -13,6 +13,7 @@ from ..export.moments import exported_observations
 from ..export.tracing import folding_constants, is_export
 from ..likelihoods import ObservationModel
 from ..likelihoods.classes import Softmax
+from ..likelihoods.transformed import Reweighted
 from ..posteriors import NeighborPosterior
 from ..posteriors.exact import MAX_DENSE_SIZE
 from ..prediction import Prediction
@@ -49,7 +50,8 @@ class FrozenEstimator(nn.Module):
     def train(self, mode: bool = True) -> "FrozenEstimator":
         return self
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor, exposure: Tensor | None = None) -> Any:
+        """:param exposure: For counts, one for each row. Default: 1."""
         if not isinstance(x, Tensor):
             check_tensor("x", x)
         if x.shape[1:] != self.input_shape:
@@ -62,11 +64,12 @@ class FrozenEstimator(nn.Module):
                     f'route="variational", or for up to {MAX_DENSE_SIZE:,} rows with route="dense".'
                 )
             with folding_constants(self) as real:
-                return real._outputs(x)
+                return real._outputs(x, exposure)
         with full_precision():
-            return self._outputs(x)
+            return self._outputs(x, exposure)
 
     def _prepare_export(self, observations: ObservationModel) -> None:
+        observations = observations.inner if isinstance(observations, Reweighted) else observations
         if observations.export_obstacle is not None:
             raise TypeError(f"{observations.export_obstacle} cannot be exported. Give likelihood= one of its names.")
         exported_observations(self.frozen, observations)
@@ -82,7 +85,7 @@ class FrozenEstimator(nn.Module):
             is_fine = is_fine | (x.isnan() & has_gaps) | ~torch.isin(columns, inputs.source)
         return is_fine.flatten(1).all(1).cpu()
 
-    def _outputs(self, x: Tensor) -> Any:
+    def _outputs(self, x: Tensor, exposure: Tensor | None) -> Any:
         frozen, predictor, like = self.frozen, self.predictor, next(self.frozen.parameters())
         x = x.cpu().double() if predictor.inputs is not None else x.to(like) if x.is_floating_point() else x
 
@@ -91,7 +94,7 @@ class FrozenEstimator(nn.Module):
             own = frozen._prediction(as_inputs(frozen._model, rows, "x"), frozen.likelihood)
             return outputs_of(own, predictor.parts)
 
-        prediction = Prediction(predictor.observations(predictor.outputs(x, run)))
+        prediction = Prediction(predictor.observations(predictor.outputs(x, run), exposure=exposure))
         if is_traced(x):
             self._prepare_export(prediction.observations)
         is_valid = self._is_valid(x)

@@ -14,6 +14,7 @@ from torch import nn
 
 from .._utils.seeds import private_generator
 from .._utils.upgrades import OF_DATA, STATE_FORMAT, check_format
+from ..likelihoods import NoiseShape
 from ..likelihoods.gaussian import known_noise
 from ..linalg.seasons import Season
 from ..models.series import Series
@@ -23,6 +24,7 @@ from ..prediction.distances import Distances
 from .calibration import Correction
 from .categories import Levels
 from .columns import Column
+from .continuing import Observed
 from .encoding import Encoding, IsMissing, Months, Phases
 from .new_rows import NewRows
 from .predictor import Draws, Predictor
@@ -39,6 +41,8 @@ RECORDS: dict[str, type] = {
     "Levels": Levels,
     "Months": Months,
     "NewRows": NewRows,
+    "NoiseShape": NoiseShape,
+    "Observed": Observed,
     "Phases": Phases,
     "Predictor": Predictor,
     "Season": Season,
@@ -47,7 +51,14 @@ RECORDS: dict[str, type] = {
     "Units": Units,
 }
 TAGS = {kind: tag for tag, kind in RECORDS.items()}
-FITTED = ("_predictor", "predictor", "_columns", "_backbone", "_novelty")  # the attributes that hold such objects
+FITTED = (
+    "_predictor",
+    "predictor",
+    "_columns",
+    "_backbone",
+    "_novelty",
+    "_observed",
+)  # the attributes that hold such objects
 NOVELTY_OPTIONS = ("has_backbone", "uses_logits", "uses_draws")
 
 

@@ -10,6 +10,7 @@ from .._utils.rounding import is_constant
 
 EPS = np.finfo(float).eps
 MIN_ROWS_FOR_OUTLIERS = 25
+ODD_FACTOR = 10
 MAX_SIGMAS = 1e6  # standardized values are clipped here, so that their squares cannot overflow
 
 
@@ -17,11 +18,16 @@ class Units(NamedTuple):
     """``(value - center) / scale`` is standardized. A column of infinite scale becomes 0.
 
     :param heavy_tailed: Marks the columns whose standardized values z then become 3 asinh(z / 3).
+    :param usual: ``3 x d``: for each column the ends of its :func:`usual_range`, or infinity where it has no odd
+        values, and half that range. Odd values are first moved close to those ends.
+    :param exposure: For counts, the exposure at which the model's latent function is the logarithm of their mean.
     """
 
     center: np.ndarray
     scale: np.ndarray
     heavy_tailed: np.ndarray | bool = False
+    usual: np.ndarray | None = None
+    exposure: float = 1.0
 
     @classmethod
     def of_inputs(cls, x: np.ndarray, weight: np.ndarray, eps: np.ndarray) -> "Units":
@@ -31,11 +37,16 @@ class Units(NamedTuple):
 
         :param eps: The relative rounding error of the columns. One that changes by no more is left out.
         """
+        ends = np.array([usual_range(column) for column in x.T]).reshape(-1, 2).T
+        is_cut = (ends != [x.min(0), x.max(0)]) & (len(x) >= MIN_ROWS_FOR_OUTLIERS) & _varies(ends, eps)
+        unit = np.where(is_cut.any(0), ends[1] / 2 - ends[0] / 2, 1)
+        usual = np.vstack([np.where(is_cut, ends, [[-np.inf], [np.inf]]), unit]) if is_cut.any() else None
+        x = _drawn_in(torch.from_numpy(x), usual).numpy()
         heavy_tailed = has_outliers(x)
         center, scale = _moments(np.where(heavy_tailed, _clipped(x), x), weight)
         low, high = x.min(0), x.max(0)
         scale = np.where(((x == low) | (x == high)).all(0), high / 2 - low / 2, scale)
-        return cls(center, np.where(_varies(x, eps) & (scale > 0), scale, np.inf), heavy_tailed)
+        return cls(center, np.where(_varies(x, eps) & (scale > 0), scale, np.inf), heavy_tailed, usual)
 
     @classmethod
     def of_targets(cls, y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None) -> "Units":
@@ -52,13 +63,48 @@ class Units(NamedTuple):
         clipped = y.clip(*np.quantile(y, [0.1, 0.9], 0))
         return cls.of_targets(clipped if _varies(clipped).all() else y, weight, None)
 
+    def offset(self, exposure: np.ndarray | None, count: int) -> np.ndarray | None:
+        """What is added to the latent values of ``count`` rows with these exposures, which are 1 by default."""
+        if exposure is None and self.exposure == 1:
+            return None
+        return np.log((np.ones(count) if exposure is None else exposure) / self.exposure)
+
     def standardize(self, values: Tensor) -> Tensor:
+        values = _drawn_in(values, self.usual)
         z = ((values - torch.tensor(self.center)) / torch.tensor(self.scale)).clamp(-MAX_SIGMAS, MAX_SIGMAS)
         if not np.any(self.heavy_tailed):
             return z
         size = torch.where(z < 0, -z, z) / 3  # onnxruntime has no asinh in float64
         compressed = 3 * (size + (size * size + 1).sqrt()).log()
         return torch.where(torch.tensor(self.heavy_tailed), torch.where(z < 0, -compressed, compressed), z)
+
+
+def usual_range(values: np.ndarray) -> tuple[float, float]:
+    """The least and the largest value that is not odd, as a code for "missing" or a slip of the decimal point is.
+
+    Values are odd beyond a gap that multiplies the distance from their median by ``ODD_FACTOR``, if most distinct
+    values and most rows lie within it.
+
+    >>> usual_range(np.array([-999.0, 1, 2, 3, 5, -999]))
+    (1.0, 5.0)
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    distances = abs(distinct - distinct[len(distinct) // 2])
+    order = distances.argsort()
+    holds_most = (2 * counts[order].cumsum() > len(values)) & (2 * np.arange(1, len(order) + 1) > len(order))
+    is_gap = np.append(distances[order[1:]] / ODD_FACTOR > distances[order[:-1]], True)
+    kept = distinct[order[: (holds_most & is_gap).argmax() + 1]]
+    return float(kept.min()), float(kept.max())
+
+
+def _drawn_in(values: Tensor, usual: np.ndarray | None) -> Tensor:
+    """Values beyond the usual ones keep their order, but even a thousand ranges away becomes about one."""
+    if usual is None:
+        return values
+    (low, high), unit = torch.tensor(usual[:2]), torch.tensor(usual[2])
+    inside = torch.where(values < low, low, torch.where(values > high, high, values))
+    excess = torch.where(values < low, low - values, values - inside) / unit
+    return inside + torch.where(values < low, -unit, unit) * (1 + (1 + excess).log()).log()
 
 
 def has_outliers(values: np.ndarray) -> np.ndarray:

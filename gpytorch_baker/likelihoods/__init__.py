@@ -4,6 +4,7 @@ from . import classes, gaussian, lists
 from .heteroskedastic import HeteroskedasticLikelihood
 from .multinomial_probit import MultinomialProbitLikelihood
 from .named import NegativeBinomial, Poisson
+from .noise_shape import NoiseShape, ShapedNoise
 from .observations import ObservationModel, observation_model, register_observation_model
 from .sites import GaussianSites
 from .softmax import SoftmaxLikelihood
@@ -13,8 +14,10 @@ __all__ = [
     "HeteroskedasticLikelihood",
     "MultinomialProbitLikelihood",
     "NegativeBinomial",
+    "NoiseShape",
     "ObservationModel",
     "Poisson",
+    "ShapedNoise",
     "SoftmaxLikelihood",
     "classes",
     "gaussian",

@@ -18,7 +18,7 @@ from .._utils.host import LAZY_EVALUATION, GaussianLikelihoodBase
 from .._utils.protocols import inherits
 from ..linalg.moments import Moments, operator_blocks, sample_normal
 from ..linalg.weight_space import noise_of
-from .observations import ObservationModel, check_targets, observation_model, register_observation_model
+from .observations import ObservationModel, observation_model, register_observation_model
 from .quadrature import normal_mixture_quantile
 
 STOCK = (
@@ -94,12 +94,6 @@ class Gaussian(ObservationModel):
         if getattr(self.likelihood, "second_noise_covar", None) is not None:
             noise = noise + self.likelihood.second_noise.unsqueeze(-1)
         return noise.diag_embed()
-
-    def as_outputs(self, name: str, y: Tensor) -> Tensor:
-        """The targets ``y``, checked, as ``... x n x T``."""
-        shape = self.latent.mean.shape[1:]
-        y = check_targets(name, y, shape, 2) if shape[-1] > 1 else check_targets(name, y, shape[:-1], 1).unsqueeze(-1)
-        return y.to(self.latent.mean)
 
     def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
         if self.likelihood is not None and self.takes_options and not self._is_multitask:  # its forward decides

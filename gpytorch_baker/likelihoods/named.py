@@ -8,6 +8,7 @@ from gpytorch.constraints import GreaterThan
 from torch import Tensor, distributions, nn
 
 from .._utils.host import OneDimensionalLikelihood
+from ..linalg.moments import Moments
 from .observations import ObservationModel, register_observation_model
 
 MIN_DEGREES_OF_FREEDOM = 2.1  # so that the variance is finite
@@ -63,6 +64,37 @@ class Counts(ObservationModel):
     def moments(self) -> tuple[Tensor, Tensor]:
         mean = (self.latent.mean + self.latent.variance / 2).exp()
         return mean, mean + mean.square() * ((1 + self.likelihood.dispersion) * self.latent.variance.exp() - 1)
+
+
+class DampedCounts(Counts):
+    r"""Counts whose log mean is :math:`f` up to a ``bound`` :math:`c`, and :math:`c + s (f - c)` beyond it.
+
+    The mean of :math:`e^f` comes from the far tail of :math:`f`, where no data support a Normal. So where :math:`f` is
+    uncertain, it would be absurd. With :math:`s = (1 + \mathrm{Var} f)^{-1/2}`, a well-known :math:`f` is left alone,
+    and the log mean's tail never has a deviation above 1.
+
+    :param bound: ``n x 1``. Where the mean of :math:`f` is larger, that takes its place.
+    """
+
+    def __init__(self, likelihood: Poisson, latent: Moments, bound: Tensor) -> None:
+        super().__init__(likelihood, latent)
+        center = latent.mean.mean(0)
+        variance = (latent.variance + (latent.mean - center) * (latent.mean - center)).mean(0)
+        self.bound, self.slope = torch.maximum(bound, center), 1 / (1 + variance).sqrt()
+
+    def conditional(self, f: Tensor) -> Any:
+        return super().conditional(torch.minimum(f, self.bound + self.slope * (f - self.bound)))
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        stddev, gap = (self.latent.variance + 1e-30).sqrt(), self.latent.mean - self.bound
+
+        def of_side(power: int, slope: Tensor | float, sign: int) -> Tensor:
+            rate = power * slope
+            share = torch.special.log_ndtr(sign * (gap / stddev + rate * stddev))
+            return (power * self.bound + rate * (gap + rate * self.latent.variance / 2) + share).exp()
+
+        first, second = (of_side(power, 1.0, -1) + of_side(power, self.slope, 1) for power in (1, 2))
+        return first, first + self.likelihood.dispersion * second + (second - first * first).clamp_min(0)
 
 
 @register_observation_model(StudentT)

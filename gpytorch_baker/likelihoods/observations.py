@@ -86,6 +86,12 @@ class ObservationModel:
         """What keeps :meth:`moments` and :meth:`log_probs` out of an exported graph, if anything does."""
         return f"The quadrature of a {type(self.likelihood).__name__}"
 
+    def as_outputs(self, name: str, y: Tensor) -> Tensor:
+        """The targets ``y``, checked, as ``... x n x T``."""
+        shape = self.latent.mean.shape[1:]
+        y = check_targets(name, y, shape, 2) if shape[-1] > 1 else check_targets(name, y, shape[:-1], 1).unsqueeze(-1)
+        return y.to(self.latent.mean)
+
     def conditional(self, f: Tensor) -> Any:
         """The distribution of each row's observation, for latent values ``... x n x T``."""
         inputs = self.inputs if self.inputs and _takes_inputs(self.likelihood.forward) else ()

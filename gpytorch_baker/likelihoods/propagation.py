@@ -53,12 +53,17 @@ class Normal(NamedTuple):
 Evidence = Callable[[Normal, Normal], Tensor]
 
 
-def evidence_of(likelihood: Likelihood, y: Tensor) -> Evidence:
+def evidence_of(likelihood: Likelihood, y: Tensor, offset: Tensor | None = None) -> Evidence:
     r""":math:`\log E \, p(y \mid f)` of each of ``n`` rows, as a function of the cavities and of the marginals.
 
     Without a closed form, one Gauss-Hermite rule lies on the cavity and one on the marginal, and they share the
     integrand by their densities. So a likelihood may be far narrower than the cavity, or lie far out in its tail.
+
+    :param offset: What is added to each row's latent value before the likelihood sees it.
     """
+    if offset is not None:
+        plain = evidence_of(likelihood, y)
+        return lambda *normals: plain(*(Normal(each.mean + offset, each.variance) for each in normals))  # type: ignore[call-arg]
 
     def of_probit(cavity: Normal, _: Normal) -> Tensor:
         return torch.special.log_ndtr((2 * y - 1) * cavity.mean / (1 + cavity.variance).sqrt()).squeeze(0)
@@ -82,7 +87,9 @@ def evidence_of(likelihood: Likelihood, y: Tensor) -> Evidence:
 
 
 @torch.no_grad()
-def first_sites(likelihood: Likelihood, y: Tensor, weight: Tensor, num_outputs: int) -> tuple[Sites, Tensor]:
+def first_sites(
+    likelihood: Likelihood, y: Tensor, weight: Tensor, num_outputs: int, offset: Tensor | None = None
+) -> tuple[Sites, Tensor]:
     """Sites to start from for the ``n`` observations ``y``, and the latent values that they imply."""
     distinct, places = y.unique(return_inverse=True)
     parts = []
@@ -93,6 +100,8 @@ def first_sites(likelihood: Likelihood, y: Tensor, weight: Tensor, num_outputs: 
             sites = assimilate(prior, evidence_of(likelihood, chunk), zeros[0] + 1, sites)[1]
         parts.append([*sites, prior.times(*sites).mean])
     precision, shift, values = (torch.cat(part, -1)[:, places] for part in zip(*parts, strict=True))
+    if offset is not None:
+        shift, values = shift - precision * offset, values - offset
     return Sites(precision * weight, shift * weight), values
 
 

@@ -62,15 +62,18 @@ def mixture_grid(means: Tensor, stddevs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def normal_mixture_quantile(means: Tensor, variances: Tensor, probability: float) -> Tensor:
-    """A quantile of the equal mixtures along the first dimension. It lies between those of the components."""
+def normal_mixture_quantile(
+    means: Tensor, variances: Tensor, probability: float, weights: Tensor | None = None
+) -> Tensor:
+    """A quantile of the mixtures along the first dimension, by default of equal weights."""
     if probability > 0.5:  # the lower tail of the CDF is the accurate one
-        return -normal_mixture_quantile(-means, variances, 1 - probability)
+        return -normal_mixture_quantile(-means, variances, 1 - probability, weights)
     centres, stddevs = means.double(), variances.double().sqrt().clamp_min(1e-300)
     own = centres + stddevs * torch.special.ndtri(centres.new_tensor(probability))
 
     def is_below(y: Tensor) -> Tensor:
-        return torch.special.ndtr((y - centres) / stddevs).mean(0) < probability
+        each = torch.special.ndtr((y - centres) / stddevs)
+        return (each.mean(0) if weights is None else (weights * each).sum(0)) < probability
 
     return _bisect(is_below, own.amin(0), own.amax(0), 50).to(means.dtype)
 

@@ -24,6 +24,7 @@ class GaussianSites(FixedNoiseGaussianLikelihood):
     :param likelihood: One of a single latent value, or a ``MultinomialProbitLikelihood``. Its parameters are trained.
     :param train_y: The ``n`` observations. Classes are numbered from 0.
     :param weights: How often each row was observed, ``n``.
+    :param offset: What is added to the latent value of each row, ``n``: for counts, the logarithm of the exposure.
     :param num_classes: For the multinomial probit. Default: up to the largest label.
     :param dtype: Of the sites. Default: that of real observations, or else torch's.
     :ivar targets: :math:`t`, ``n``; or ``C x n`` with a latent function for each class. ``noise`` is :math:`s`.
@@ -43,6 +44,7 @@ class GaussianSites(FixedNoiseGaussianLikelihood):
     first_values: Tensor
     observations: Tensor
     weights: Tensor
+    offset: Tensor | None
 
     def __init__(
         self,
@@ -50,6 +52,7 @@ class GaussianSites(FixedNoiseGaussianLikelihood):
         train_y: Tensor,
         *,
         weights: Tensor | None = None,
+        offset: Tensor | None = None,
         num_classes: int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -68,13 +71,16 @@ class GaussianSites(FixedNoiseGaussianLikelihood):
         count = (num_classes or int(y.max()) + 1) if has_classes else 1
         if has_classes and not torch.isin(y, torch.arange(count).to(y)).all():
             raise ValueError(f"train_y must number the classes from 0 to {count - 1}. Recode the labels.")
-        sites, values = first_sites(likelihood.to(y), y.double(), weights.double(), count)
+        if offset is not None and check_tensor("offset", offset).shape != y.shape:
+            raise ValueError(f"offset must have a value for each of the {len(y)} rows, not {tuple(offset.shape)}.")
+        sites, values = first_sites(likelihood.to(y), y.double(), weights.double(), count, offset)
         super().__init__(torch.ones_like(y))
         del self.noise_covar.noise  # as a buffer, it is part of the state_dict
         self.noise_covar.register_buffer("noise", (1 / sites.precision).squeeze(0).to(y))
         self.register_buffer("targets", (sites.shift / sites.precision).squeeze(0).to(y))
         for name, value in (("first_values", values.squeeze(0).to(y)), ("observations", y), ("weights", weights)):
             self.register_buffer(name, value, persistent=False)
+        self.register_buffer("offset", offset, persistent=False)
         self.likelihood = likelihood
 
     @property
@@ -84,7 +90,8 @@ class GaussianSites(FixedNoiseGaussianLikelihood):
     def at(self, rows: Tensor) -> tuple[Evidence, Tensor, Sites]:
         """What ``propagate`` and ``assimilate`` take of these ``m`` rows, in float64."""
         targets, noise = (torch.atleast_2d(part)[:, rows].double() for part in (self.targets, self.noise_covar.noise))
-        evidence = evidence_of(self.likelihood, self.observations[rows].double())
+        offset = None if self.offset is None else self.offset[rows]
+        evidence = evidence_of(self.likelihood, self.observations[rows].double(), offset)
         return evidence, self.weights[rows].double(), Sites(1 / noise, targets / noise)
 
     @torch.no_grad()

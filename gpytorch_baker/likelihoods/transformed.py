@@ -1,4 +1,4 @@
-"""Observations that are an increasing function of those of another observation model."""
+"""Observation models that change the observations of another."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..linalg.moments import Moments
+from .classes import label_log_probs
 from .observations import ObservationModel, check_targets
 
 
@@ -81,3 +82,31 @@ class LogNormal(ObservationModel):
 
     def under(self, draws: Tensor) -> ObservationModel:
         return LogNormal(self.inner.under(draws))
+
+
+class Reweighted(ObservationModel):
+    """The classes of ``inner`` in a population where each is so many times as common.
+
+    :param factors: One for each class, ``C``.
+    """
+
+    def __init__(self, inner: ObservationModel, factors: Tensor) -> None:
+        self.inner, self.factors, self.latent = inner, factors, inner.latent
+
+    @property
+    def export_obstacle(self) -> str | None:
+        return self.inner.export_obstacle
+
+    def log_probs(self) -> Tensor:
+        logs = self.inner.log_probs() + self.factors.log()
+        return logs - logs.logsumexp(-1, keepdim=True)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return label_log_probs(self.log_probs(), y, "y")
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        probs, labels = self.log_probs().exp(), torch.arange(len(self.factors)).to(self.factors).unsqueeze(-1)
+        return (mean := probs @ labels), probs @ labels.square() - mean.square()
+
+    def sample(self, f: Tensor) -> Tensor:
+        return torch.distributions.Categorical(logits=self.inner.log_probs_at(f) + self.factors.log()).sample()  # type: ignore[attr-defined]

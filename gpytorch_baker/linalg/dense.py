@@ -7,6 +7,8 @@ import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
+CHUNK_ROWS = 512
+
 
 class Conditional(NamedTuple):
     r"""With :math:`L L^T` the covariance of the known values, :math:`r` their residual, and :math:`H = L^{-1} K_{f*}`:
@@ -67,6 +69,20 @@ class Conditional(NamedTuple):
     def mean_shift(self, whitened: Tensor) -> Tensor:
         """:math:`H^T L^{-1} r`: ``... x m``."""
         return (whitened * self.white).sum(-2)
+
+    def left_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The error and the variance of each of these ``m`` known values, given all others: ``... x m``."""
+        ordered, order = rows.sort()
+        sums = []
+        for chunk in ordered.split(CHUNK_ROWS):  # the inverse of the factor has zeros above its diagonal
+            first = int(chunk[0])
+            factor = self.factor[..., first:, first:]
+            units = (torch.arange(first, self.factor.size(-1), device=rows.device).unsqueeze(-1) == chunk).to(factor)
+            columns = torch.linalg.solve_triangular(factor, units, upper=False)
+            weighted = (columns * self.white[..., first:, :]).sum(-2)
+            sums.append(torch.stack(torch.broadcast_tensors(weighted, columns.square().sum(-2))))
+        weighted, precision = torch.cat(sums, -1)[..., order.argsort()]
+        return weighted / precision, 1 / precision
 
     def extended(self, cross: Tensor, covariance: Tensor, residual: Tensor) -> "Conditional":
         """Given ``m`` further values as well, in :math:`O(n^2 m)` time. ``covariance`` includes their noise."""

@@ -182,13 +182,18 @@ class NearestNeighborGP(Upgradable, ExactGP):
         return density if self.weights is None else density + power_term(noise[..., -1], weights[..., -1])
 
     @torch.no_grad()
-    def build_posterior(self) -> Posterior:
-        """The posterior under the current draw."""
-        self._check_rows()
+    def training_noise(self) -> Tensor:
+        """The variance of each row's noise under the current draw, over its weight: ``batch_shape x n``."""
         x, y = self.train_inputs[0], self._targets
         chunks = torch.arange(len(x), device=x.device).split(CHUNK_ROWS)
         noise = torch.cat([self._noise(x[rows], rows.expand(1, *y.shape[:-1], -1))[0] for rows in chunks], -1)
-        noise = noise if self.weights is None else noise / self.weights
+        return noise if self.weights is None else noise / self.weights
+
+    @torch.no_grad()
+    def build_posterior(self) -> Posterior:
+        """The posterior under the current draw."""
+        self._check_rows()
+        x, y, noise = self.train_inputs[0], self._targets, self.training_noise()
         if not self.is_exact:
             return NeighborPosterior(self, x, y, noise)
         require_dense_memory(y.shape, x.device)

@@ -198,9 +198,7 @@ class Mixture:
 
     def left_out(self) -> tuple[Tensor, Tensor]:
         """The mean error and the variance of each training target, given the others: ``... x n``."""
-        inverse = torch.cholesky_inverse(self.dense.factor)
-        variance = 1 / inverse.diagonal(dim1=-1, dim2=-2)
-        error = (inverse @ self.residual.double().unsqueeze(-1)).squeeze(-1) * variance
+        error, variance = self.dense.left_out(torch.arange(self.points.size(-2), device=self.points.device))
         return error.to(self.residual), variance.to(self.residual)
 
     def _solve(self, rows: Tensor) -> Tensor:

@@ -168,6 +168,12 @@ class DensePosterior(Upgradable, PriorPosterior):
         blocks = blocks - torch.einsum("...kna,...knb->...nab", whitened, whitened)
         return Moments(mean, variance, blocks.expand(*mean.shape, size).to(dtype))
 
+    def leave_one_out(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """As ``NeighborPosterior.leave_one_out``, for a model with ``training_noise`` that has had no update."""
+        (error, variance), noise = self.conditional.left_out(rows), self.model.training_noise()[..., rows]
+        parts = torch.broadcast_tensors(error, (variance - noise).clamp_min(0), noise)
+        return tuple(part.reshape(-1, len(rows)).mT for part in parts)
+
     def _joint(self, inputs: tuple[Tensor, ...]) -> tuple[JointPrior, Tensor]:
         with self.turn():
             prior = joint_prior(self.model, self.model.train_inputs, inputs)

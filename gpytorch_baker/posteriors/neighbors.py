@@ -171,14 +171,19 @@ class NeighborPosterior(Posterior):
         return Moments(*(part.movedim(x.dim() - 2, -1).unsqueeze(-1) for part in parts))
 
     def leave_one_out(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """At ``m`` training rows, each without its input: the errors, the latent variances and the noises, ``m x T``.
+        """At ``m`` training rows, each given the others: the errors, the latent variances and the noises, ``m x T``.
 
         The global weights stay those of all rows.
         """
-        x, group = self.x[rows], self._cached(self._known).group
-        index, own = self._neighbors(x), rows if group is None else group[rows]
+        x, known = self.x[rows], self._cached(self._known)
+        index, own = self._neighbors(x), rows if known.group is None else known.group[rows]
         mean, variance = self._marginals(x, index.where(index != own.view(-1, *[1] * self.y.dim()), -1))
         y, noise = (part[..., rows].movedim(-1, 0) for part in (self.y, self.noise))
+        if known.group is not None:  # the other rows at the same input
+            pooled_y, pooled_noise = (part[..., own].movedim(-1, 0) for part in (known.y, known.noise))
+            precision = (1 / pooled_noise - 1 / noise).clamp_min(0)
+            variance = variance / (1 + precision * variance)
+            mean = mean + variance * ((pooled_y - mean) / pooled_noise - (y - mean) / noise)
         return tuple(part.reshape(len(rows), -1) for part in (y - mean, variance, noise))
 
     def covariance(self, *inputs: Tensor) -> LinearOperator:

@@ -44,6 +44,9 @@ class RecomputedPosterior(Posterior):
     def covariance(self, *inputs: Tensor) -> LinearOperator:
         return self._build().covariance(*inputs)
 
+    def leave_one_out(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return self._build().leave_one_out(rows)  # type: ignore[operator]
+
     def updated(self, inputs: tuple[Tensor, ...], y: Tensor, noise: Tensor) -> Posterior:
         posterior = RecomputedPosterior(self.model)
         posterior.further = (*self.further, (inputs, y, noise))
