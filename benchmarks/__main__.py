@@ -7,6 +7,7 @@ import sys
 BENCHMARKS = {
     "engine": "the default GP estimators beside the last release and CatBoost, with their times",
     "estimators": "the estimators on small tables, against tuned baselines",
+    "targets": "skewed targets, the shape of the noise, and exposures",
     "large": "the default regressor on large, uneven data",
     "frames": "data frames and counts, against boosting",
     "forecasts": "forecasts, against SARIMA and ETS",

@@ -262,7 +262,7 @@ def _estimator(state: dict[str, Any]) -> dict[str, Any]:
         state[name] = _predictor(vars(state[name]))
     if state.get("_columns") is not None:
         state["_columns"] = list(map(_record, state["_columns"]))
-    if "class_weight" in state:
+    if "kl_weight" in state:
         state.setdefault("repeated_rows", "auto")
     if "extractor" in state:
         state.setdefault("beta", None)

@@ -167,12 +167,14 @@ class Table(NamedTuple):
     :param eps: The relative rounding error of each column, or of all.
     :param may_widen: If False, each column gives exactly one feature.
     :param knows_seasons: Whether the model finds the seasons of a series by itself, so that it needs no ``Phases``.
+    :param has_log_link: Whether the latent function is a logarithm, as that of counts is.
     """
 
     columns: list[Column]
     eps: np.ndarray
     may_widen: bool
     knows_seasons: bool
+    has_log_link: bool = False
 
 
 def learn_encoding(
@@ -183,7 +185,7 @@ def learn_encoding(
     :param y: Standardized targets, or an indicator for each class: ``n x T``.
     :param group: ``n`` integers, equal where the inputs are.
     """
-    columns, eps, may_widen, knows_seasons = table
+    columns, eps, may_widen, knows_seasons, has_log_link = table
     months = [each for j, c in enumerate(columns) if c.is_date and (each := Months.of(x, j))]
     values, is_missing = _in_whole_months(torch.from_numpy(x), months), np.isnan(x)
     x = values.numpy()
@@ -205,7 +207,8 @@ def learn_encoding(
     encoding = Encoding(Units(eps, eps), torch.tensor(plain).long(), parts, torch.from_numpy(source), has_gaps=has_gaps)
     encoding.months = months
     raw = encoding._joined(values, [made for _, made in pairs])
-    encoding.units = Units.of_inputs(_without_gaps(raw.numpy()), weight, np.broadcast_to(eps, len(columns))[source])
+    of_features, prefers_logs = np.broadcast_to(eps, len(columns))[source], has_log_link and may_widen and len(used) > 1
+    encoding.units = Units.of_inputs(_without_gaps(raw.numpy()), weight, of_features, prefers_logs)
     features = encoding.units.standardize(raw)
     sample = _spread_sample(is_missing[:, has_gaps])
     encoding.rows, encoding.is_known = features[sample], ~encoding.is_unknown(values[sample])

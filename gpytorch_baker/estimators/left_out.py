@@ -23,18 +23,16 @@ MAX_TILT = 3.0
 @torch.no_grad()
 @full_precision()
 def calibrate(predictor: Predictor, rows: Rows) -> None:
-    """A classifier gets a temperature, counts get their total, and a learned Gaussian noise gets its shape."""
+    """A classifier gets a temperature, counts get their total, and a noise field gets its shape."""
     if rows.num_classes:
         sample, outputs = _left_out(predictor, rows)
-        doubt = HIDDEN_ERRORS / (rows.size + 2 * HIDDEN_ERRORS)
+        doubt = HIDDEN_ERRORS / (rows.weight.sum().item() + 2 * HIDDEN_ERRORS)
         predictor.correction = calibrate_classes(validate(outputs, sample, predictor.parts.likelihood, doubt))
     elif has_counts(rows.likelihood):
         predictor.correction = Correction(tilt=_tilt(predictor, *_left_out(predictor, rows)))
-    elif rows.likelihood == "gaussian" and rows.noise is None:
+    elif rows.likelihood == "gaussian" and predictor.parts.noise_field is not None:
         sample, (mean, variance, noise) = _left_out(predictor, rows)
-        shape = NoiseShape.of(sample.y - mean[0], variance[0], noise[0], sample.weight)
-        is_plain = shape.is_centred and predictor.parts.noise_field is None  # a constant noise is nowhere too small
-        predictor.shape = None if is_plain else shape
+        predictor.shape = NoiseShape.of(sample.y - mean[0], variance[0], noise[0], sample.weight)
 
 
 def _left_out(predictor: Predictor, rows: Rows) -> tuple[Rows, Outputs]:

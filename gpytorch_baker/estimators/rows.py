@@ -17,7 +17,7 @@ from ..initialization.targets import is_regression
 from ..likelihoods.propagation import first_sites
 from ..models.field_gp import MIN_NOISE
 from .encoding import CALENDAR, Encoding, Table, learn_encoding
-from .recipes import GAUSSIAN, other_likelihood
+from .recipes import GAUSSIAN, has_counts, other_likelihood
 from .units import MAX_SIGMAS, Units, has_outliers
 
 MIN_GROUPS = 25  # with fewer distinct inputs, none is held out for validation
@@ -206,6 +206,7 @@ def training_rows(
         offset = units.offset(exposure, len(y))
     features, encoding, time = torch.from_numpy(x), None, None
     if table is not None:
+        table = table._replace(has_log_link=has_counts(likelihood))
         rates = values if exposure is None else values / torch.from_numpy(exposure).unsqueeze(-1)
         encoding, features = learn_encoding(x, _plain_targets(rates, num_classes, likelihood), weight, group, table)
         time = _time(encoding, table)

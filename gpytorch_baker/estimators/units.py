@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy import stats
 from torch import Tensor
 
 from .._utils.rounding import is_constant
 
 EPS = np.finfo(float).eps
 MIN_ROWS_FOR_OUTLIERS = 25
-ODD_FACTOR = 10
+ODD_FACTOR, FEW_VALUES = 10, 20  # among few values wide gaps are common: with so many, the factor is doubled
 MAX_SIGMAS = 1e6  # standardized values are clipped here, so that their squares cannot overflow
 
 
@@ -30,12 +31,13 @@ class Units(NamedTuple):
     exposure: float = 1.0
 
     @classmethod
-    def of_inputs(cls, x: np.ndarray, weight: np.ndarray, eps: np.ndarray) -> "Units":
+    def of_inputs(cls, x: np.ndarray, weight: np.ndarray, eps: np.ndarray, prefers_logs: bool = False) -> "Units":
         """For a column with outliers, the mean and scale come from values clipped to the 1st and 99th percentiles.
 
         A column with two values is scaled by half their distance, however rare one of them is.
 
         :param eps: The relative rounding error of the columns. One that changes by no more is left out.
+        :param prefers_logs: Take a column that spans orders of magnitude in logarithms, if those are less skewed.
         """
         ends = np.array([usual_range(column) for column in x.T]).reshape(-1, 2).T
         is_cut = (ends != [x.min(0), x.max(0)]) & (len(x) >= MIN_ROWS_FOR_OUTLIERS) & _varies(ends, eps)
@@ -46,6 +48,9 @@ class Units(NamedTuple):
         center, scale = _moments(np.where(heavy_tailed, _clipped(x), x), weight)
         low, high = x.min(0), x.max(0)
         scale = np.where(((x == low) | (x == high)).all(0), high / 2 - low / 2, scale)
+        for j in np.flatnonzero((low > 0) & (high / ODD_FACTOR > low) & prefers_logs):
+            if abs(stats.skew(np.log(x[:, j]))) < stats.skew(x[:, j] / high[j]):
+                center[j], scale[j], heavy_tailed[j] = 0, low[j] / 3, True
         return cls(center, np.where(_varies(x, eps) & (scale > 0), scale, np.inf), heavy_tailed, usual)
 
     @classmethod
@@ -92,7 +97,8 @@ def usual_range(values: np.ndarray) -> tuple[float, float]:
     distances = abs(distinct - distinct[len(distinct) // 2])
     order = distances.argsort()
     holds_most = (2 * counts[order].cumsum() > len(values)) & (2 * np.arange(1, len(order) + 1) > len(order))
-    is_gap = np.append(distances[order[1:]] / ODD_FACTOR > distances[order[:-1]], True)
+    factors = ODD_FACTOR * (1 + FEW_VALUES / np.arange(1, len(order)))
+    is_gap = np.append(distances[order[1:]] / factors > distances[order[:-1]], True)
     kept = distinct[order[: (holds_most & is_gap).argmax() + 1]]
     return float(kept.min()), float(kept.max())
 

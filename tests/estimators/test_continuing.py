@@ -37,6 +37,7 @@ def quick(kind=BaKerGPRegressor, **options):
 def test_a_row_moves_the_prediction_at_its_input_by_bayes_rule(route, num_targets):
     (x, y), new = waves(40, num_targets), np.array([[4.5, 1.0]])
     estimator = quick(route=route, num_draws=1).fit(x, y)
+    estimator._predictor.shape = None  # so that the predicted noise is the Gaussian one that a row is taken with
     before, target = estimator.predict_distribution(new), y[:1] + 5
     share = (before.variance / (before.variance + (before.observed_variance - before.variance) / 3)).numpy()
     after = estimator.partial_fit(new, target, sample_weight=[3]).predict_distribution(new)

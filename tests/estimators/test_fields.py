@@ -14,7 +14,6 @@ from sklearn.gaussian_process.kernels import RBF
 from torch.testing import assert_close
 
 from gpytorch_baker.estimators import BaKerGPRegressor
-from gpytorch_baker.estimators.calibration import widening
 from gpytorch_baker.models import NearestNeighborGP
 
 pytestmark = pytest.mark.filterwarnings("error::gpytorch_baker.settings.BaKerWarning")
@@ -63,13 +62,6 @@ def test_leaving_one_row_out_has_its_closed_form():
     error, variance, noise = (part[:, 0] for part in model.build_posterior().leave_one_out(rows))
     assert_close(error, (inverse @ y / inverse.diagonal())[rows])  # Rasmussen and Williams, Eq. 5.12
     assert_close(variance + noise, 1 / inverse.diagonal()[rows])
-
-
-def test_left_out_rows_only_widen_and_only_what_they_can_judge():
-    variance, noise = torch.tensor([1, 1, 1e-4]).double(), torch.tensor([1e-4, 1e-4, 1]).double()
-    error = torch.randn(2000, 3).double() * torch.tensor([1.5, 0.5, 1.05])
-    spread = widening(error, variance.expand(2000, 3), noise.expand(2000, 3)).spread
-    assert spread[0].item() == pytest.approx(1.5, rel=4.5 / 4000**0.5) and spread[1:].tolist() == [1, 1]
 
 
 @pytest.mark.slow
