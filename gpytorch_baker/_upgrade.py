@@ -266,8 +266,10 @@ def _estimator(state: dict[str, Any]) -> dict[str, Any]:
         state.setdefault("repeated_rows", "auto")
     if "extractor" in state:
         state.setdefault("beta", None)
+    if "y_scale_" in state:
+        state["takes_log_"] = False
     if "route" in state:
-        state.setdefault("warm_start", False)
+        state = {"warm_start": False, "coordinates": None} | state
     return state
 
 

@@ -1,6 +1,5 @@
 """Pictures of predictions, kernels and copulas. Each function draws on ``ax``, or on a new figure, and returns it."""
 
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +21,7 @@ from ._utils.rows import as_inputs, row_dim
 from ._utils.seeds import seeded
 from .copulas import Copula
 from .draws import DrawSet, held_copy, random_modules, stored_draws
+from .estimators.arrays import Numbers
 from .kernels.local import local_amplitude, local_lengthscale
 from .kernels.spectral_kernel import SpectralKernel
 from .prediction import Prediction, predict
@@ -31,7 +31,15 @@ check_extra("matplotlib", "plots")
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["plot_copula", "plot_covariance", "plot_field", "plot_frequencies", "plot_prediction", "plot_reliability"]
+__all__ = [
+    "plot_components",
+    "plot_copula",
+    "plot_covariance",
+    "plot_field",
+    "plot_frequencies",
+    "plot_prediction",
+    "plot_reliability",
+]
 
 COPULA_CELLS = 100
 FIELD_POINTS = {1: 200, 2: 40}  # along each axis, for one column and for two
@@ -84,6 +92,33 @@ def plot_prediction(
     return ax
 
 
+def plot_components(estimator: Any, X: Any, level: float = 0.95) -> "np.ndarray":
+    """The parts of a fit over time, with their intervals, one above the other. It returns the axes of a new figure.
+
+    :param estimator: A fitted ``BaKerGPRegressor``, with one target.
+    :param X: The rows of one series, which may reach into the future.
+
+    >>> from gpytorch_baker.estimators import BaKerGPRegressor
+    >>> days = np.arange("2024-01-01", "2024-02-01", dtype="datetime64[D]")[:, None]
+    >>> estimator = BaKerGPRegressor(num_draws=2, random_state=0).fit(days, np.arange(31) % 7)
+    >>> [ax.get_ylabel() for ax in plot_components(estimator, days)]
+    ['trend', 'week']
+    """
+    from matplotlib import pyplot
+
+    parts = estimator.predict_components(X, level)
+    times = parts["trend"].time
+    if parts["trend"].value.ndim > 1:
+        raise ValueError("plot_components is for one target. Plot the columns of predict_components yourself.")
+    order, size = times.argsort(), (7, 0.5 + 1.5 * len(parts))
+    axes = pyplot.subplots(len(parts), sharex=True, squeeze=False, figsize=size, layout="constrained")[1][:, 0]
+    for ax, (name, part) in zip(axes, parts.items(), strict=True):
+        ax.plot(times[order], part.value[order], linewidth=1)
+        ax.fill_between(times[order], part.lower[order], part.upper[order], alpha=0.35, linewidth=0)
+        ax.set_ylabel(f"{name} (factor)" if part.is_factor else name)
+    return axes
+
+
 def plot_covariance(
     model: Kernel | ExactGP | ApproximateGP, x: Tensor, *, num_draws: int = 256, seed: int = 0, ax: "Axes | None" = None
 ) -> "Axes":
@@ -133,7 +168,8 @@ def plot_field(
     """How a GP differs from place to place, as a curve over one column or a map over two, on a logarithmic scale.
 
     :param model: A GP with one output and a ``covar_module``, or a fitted ``BaKerGPRegressor``, in the user's units.
-    :param x: ``n x d`` inputs. The plot spans their range, and other columns stand at their medians.
+    :param x: ``n x d`` inputs. The plot spans their range, and other columns stand at their medians. An estimator
+        takes its frame, whose dates are plotted in seconds.
     :param quantity: ``"amplitude"`` is the prior standard deviation, and ``"noise"`` that of the noise.
         ``"lengthscale"`` is the distance at which the correlation falls to 0.61, as an RBF kernel's does at one
         lengthscale; for two columns it is the geometric mean of both.
@@ -147,13 +183,14 @@ def plot_field(
     >>> plot_field(model, x, "noise").get_ylabel()
     'noise deviation'
     """
-    label, rows = FIELD_LABELS[check_option("quantity", quantity, FIELD_LABELS)], _array("x", x)
+    label = FIELD_LABELS[check_option("quantity", quantity, FIELD_LABELS)]
+    rows = model.numeric_inputs(x).numpy() if hasattr(model, "numeric_inputs") else _array("x", x)
     rows = rows[:, None] if rows.ndim == 1 else rows
     columns = list(range(min(rows.shape[-1], 2)) if columns is None else columns)
     if rows.ndim != 2 or len(set(columns)) not in FIELD_POINTS or not set(columns) <= set(range(rows.shape[1])):
         raise ValueError(f"x must be n x d, and columns one or two of its columns, but got {rows.shape} and {columns}.")
-    ticks = [np.linspace(rows[:, j].min(), rows[:, j].max(), FIELD_POINTS[len(columns)]) for j in columns]
-    points = np.tile(np.median(rows, 0), (len(ticks[0]) ** len(columns), 1))
+    ticks = [np.linspace(np.nanmin(rows[:, j]), np.nanmax(rows[:, j]), FIELD_POINTS[len(columns)]) for j in columns]
+    points = np.tile(np.nanquantile(rows, 0.5, 0, method="lower"), (len(ticks[0]) ** len(columns), 1))
     points[:, columns] = np.stack(np.meshgrid(*ticks), -1).reshape(len(points), -1)
     values = _local_values(model, points, quantity, columns, likelihood, check_count("num_draws", num_draws))
     if values.shape != (len(points),):
@@ -314,28 +351,26 @@ def _local_values(
 
     def inputs(rows: np.ndarray) -> Tensor:
         flat = rows.reshape(-1, rows.shape[-1])
-        features = model.model_inputs(flat) if is_estimator else next(gp.parameters()).new_tensor(flat)
+        features = model.model_inputs(Numbers(flat)) if is_estimator else next(gp.parameters()).new_tensor(flat)
         return features.view(*rows.shape[:-1], -1)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "X does not have valid feature names")
-        if quantity == "noise":
-            prediction = (
-                model.predict_distribution(points)
-                if is_estimator
-                else predict(gp, inputs(points), likelihood, num_draws=num_draws)
+    if quantity == "noise":
+        prediction = (
+            model.predict_distribution(Numbers(points))
+            if is_estimator
+            else predict(gp, inputs(points), likelihood, num_draws=num_draws)
+        )
+        if ((prediction.observed_mean - prediction.mean).abs() > 1e-3 * prediction.observed_variance.sqrt()).any():
+            raise ValueError(
+                "This likelihood does not add a noise to the latent function, so there is none to plot. Plot the "
+                "width of the predicted intervals instead."
             )
-            if ((prediction.observed_mean - prediction.mean).abs() > 1e-3 * prediction.observed_variance.sqrt()).any():
-                raise ValueError(
-                    "This likelihood does not add a noise to the latent function, so there is none to plot. Plot the "
-                    "width of the predicted intervals instead."
-                )
-            return _array("The noise", prediction.observed_variance - prediction.variance) ** 0.5
-        x, segments = inputs(points), []
-        for column in columns if quantity == "lengthscale" else ():
-            distances = np.ptp(points[:, column]) * np.logspace(-3.5, 1, 28)
-            half = distances[:, None, None] / 2 * np.eye(points.shape[1])[column]
-            segments.append((inputs(points - half), inputs(points + half), x.new_tensor(distances)))
+        return _array("The noise", prediction.observed_variance - prediction.variance) ** 0.5
+    x, segments = inputs(points), []
+    for column in columns if quantity == "lengthscale" else ():
+        distances = np.ptp(points[:, column]) * np.logspace(-3.5, 1, 28)
+        half = distances[:, None, None] / 2 * np.eye(points.shape[1])[column]
+        segments.append((inputs(points - half), inputs(points + half), x.new_tensor(distances)))
     logs = []
     for kernel in DrawSet(held_copy(gp.covar_module), num_draws, seed=0).copies():
         if kernel.batch_shape:

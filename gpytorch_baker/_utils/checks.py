@@ -23,10 +23,16 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def check_positive(name: str, value: Any, alternative: str) -> float:
+def check_positive(name: str, value: Any, alternative: str = "") -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be {alternative} or a positive number, but got {value!r}.")
+        raise ValueError(f"{name} must be {alternative and alternative + ' or '}a positive number, but got {value!r}.")
     return float(value)
+
+
+def check_level(level: float) -> float:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
+    return level
 
 
 def check_kl_weight(value: Any, name: str = "kl_weight") -> float:

@@ -78,6 +78,13 @@ class ChoosesDraws(Protocol):
         """That many stratified draws, or with 0 the medians of the random weights."""
 
 
+class SamplesDraws(Protocol):
+    """A model that has no parameters to train, but stores draws from their posterior."""
+
+    def sample_draws(self, max_rounds: int | None, callback: Callable[[int, Tensor], None] | None) -> None:
+        """:param callback: Gets the number of each round, and the negative log evidence for each row."""
+
+
 class CanCollapse(Protocol):
     """A GP on a network's features, which training can move out of the reach of its inducing points."""
 

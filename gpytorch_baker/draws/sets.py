@@ -100,8 +100,8 @@ def count_draws(model: nn.Module, num_draws: int | None) -> int:
         return stored or (DEFAULT_NUM_DRAWS if random_modules(model) else 1)
     if stored is not None and check_count("num_draws", num_draws) > stored:
         raise ValueError(
-            f"num_draws is {num_draws}, but the model stores {stored} sets of batch-norm statistics. "
-            f"Ask for fewer, or build the extractor with num_draws={num_draws}."
+            f"num_draws is {num_draws}, but the model stores {stored} sets of batch-norm statistics or variances. "
+            f"Ask for fewer, or build the extractor or the model with num_draws={num_draws}."
         )
     return check_count("num_draws", num_draws)
 

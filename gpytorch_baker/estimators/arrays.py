@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,12 @@ from .._utils.source import Source
 from ..nn.backbone import Backbone
 
 NUM_VIEWS = 4  # of each augmented row
+
+
+class Numbers(NamedTuple):
+    """Rows as ``numeric_inputs`` gives them, which an estimator takes in the place of its frame."""
+
+    values: np.ndarray
 
 
 def as_numpy(name: str, value: Any) -> Any:
@@ -75,11 +81,16 @@ def precisions(X: Any) -> np.ndarray:
     return np.array([np.finfo(name if name == "float32" else float).eps for name in names], float)
 
 
+def is_gap(value: Any) -> bool:
+    """None, NaN, NaT or pandas' NA."""
+    return value is None or not ((value == value) is True or (value == value) is np.True_)
+
+
 def check_present(name: str, values: Any, fix: str) -> Any:
     """Refuse NaN, None, pandas' NA and infinity."""
     array = np.asarray(values)
     if array.dtype == object:
-        is_fine = all(v is not None and (v == v) is not False and type(v).__name__ != "NAType" for v in array.flat)
+        is_fine = not any(map(is_gap, array.flat))
     else:
         is_fine = array.dtype.kind != "f" or np.isfinite(array).all()
     if not is_fine:

@@ -16,12 +16,12 @@ from .._utils.seeds import generator_for, new_seed, private_generator, seeded
 from .._utils.source import Source, is_dataset
 from ..training.fitting import training_context
 from . import storage
-from .arrays import as_arrays, as_inputs, as_numpy, check_present, precisions
+from .arrays import Numbers, as_arrays, as_inputs, as_numpy, check_present, precisions
 from .calibration import MAX_CALIBRATION_ROWS, calibrate_classes, calibrate_regression
 from .columns import CATEGORIES, Column, learn_columns, read_columns
 from .encoding import Table
 from .importances import importances
-from .outputs import Outputs
+from .outputs import Outputs, model_rows
 from .predictor import Draws, Predictor
 from .rows import Known, Rows, Targets, training_rows
 from .serving import FrozenEstimator
@@ -169,24 +169,31 @@ class Estimator(BaseEstimator):
         return Outputs(*(torch.cat(parts, 1) for parts in zip(*pieces, strict=True)))
 
     def _tensors(self, X: Any) -> Iterator[Tensor]:
-        """The :meth:`numeric_inputs` of a dataset a batch at a time, and those of anything else at once."""
+        """The :meth:`_tensor` of a dataset a batch at a time, and that of anything else at once."""
         check_is_fitted(self)
         if not is_dataset(X) or not self._reads_batches():
-            return iter([self.numeric_inputs(X)])
-        return (self.numeric_inputs(x) for x, _ in Source(X, False).epoch(generator_for(0), bool(self.verbose)))
+            return iter([self._tensor(X)])
+        return (self._tensor(x) for x, _ in Source(X, False).epoch(generator_for(0), bool(self.verbose)))
+
+    def _tensor(self, X: Any) -> Tensor:
+        """As :meth:`numeric_inputs`, but each new level has a number of its own."""
+        x = self._inputs(X, {})
+        return self._predictor.tensor(x)
 
     def _reads_batches(self) -> bool:
         return len(self._input_shape) > 1  # rows are small, and quicker at once
 
-    def _inputs(self, X: Any) -> np.ndarray:
+    def _inputs(self, X: Any, new_levels: dict[int, dict[Any, int]] | None = None) -> np.ndarray:
         check_is_fitted(self)
+        if isinstance(X, Numbers):
+            return X.values
         X = as_inputs(as_arrays(X, bool(self.verbose))[0] if is_dataset(X) else X)
         if len(self._input_shape) > 1:  # scikit-learn would speak of features
             self._check_shape(X.shape)
         if len(X.shape) < 2:
             check_array(X, dtype=None, ensure_all_finite=False)  # its error says how to reshape
         validate_data(self, X, reset=False, skip_check_array=True)
-        x = _as_array(X, self) if self._columns is None else read_columns(X, self._columns)
+        x = _as_array(X, self) if self._columns is None else read_columns(X, self._columns, new_levels)
         self._check_shape(x.shape)
         if self._predictor.inputs is None:
             return self._as_model_input(x)
@@ -204,11 +211,11 @@ class Estimator(BaseEstimator):
 
     def model_inputs(self, X: Any) -> Tensor:
         """``X`` as ``model_`` takes it: encoded, in standard units, and with its dtype and device."""
-        return self._model_rows(self.numeric_inputs(X))
+        return self._model_rows(self._tensor(X))
 
     def _model_rows(self, x: Tensor) -> Tensor:
         with cpu_by_default():
-            rows, like = self._predictor.features(x), self._predictor.parts.like
+            rows, like = model_rows(self._predictor.features(x), self._predictor.parts), self._predictor.parts.like
         return rows.to(like.device, like.dtype if rows.is_floating_point() else None)
 
     def freeze(self) -> FrozenEstimator:

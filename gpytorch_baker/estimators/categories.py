@@ -14,6 +14,7 @@ from .columns import MAX_LEVELS
 
 MAX_EFFECTS = 4  # features of one column, for several targets or classes
 MAX_INDICATORS, MIN_COUNT = 32, 5  # of many levels, and the observations that each of those needs
+MIN_LARGE = 20  # rows of a group, from which the other terms of the kernel may tell it from the others too
 MAX_COPIES = 200_000  # beyond, the counts are scaled down
 NUM_FOLDS = 10
 MIN_SCORE = 2.0  # in standard errors: how well the effects must predict rows that they were not computed from
@@ -31,10 +32,32 @@ class Levels(NamedTuple):
         return self.table[torch.where((indices >= 0) & (indices < count), indices, count).long()]
 
 
-def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray) -> np.ndarray:
+class Codes(NamedTuple):
+    """A level's index as it is, for a ``GroupKernel``. A missing one is -1."""
+
+    column: int
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        return indices.where(~indices.isnan(), -1).unsqueeze(-1)
+
+
+def level_means(indices: np.ndarray, num_levels: int, y: np.ndarray) -> np.ndarray:
+    """The table of ``Levels``: the mean of the targets at each level, which tells a model the level's scale.
+
+    A level of few rows gets 0, since its mean would give away their own targets. If all are such, there is no column.
+    """
+    y = y if y.shape[1] <= MAX_EFFECTS else y.mean(1, keepdims=True)
+    places = np.nan_to_num(indices, nan=num_levels).astype(int)
+    counts = np.bincount(places, minlength=num_levels + 1)[:, None]
+    is_large = (counts >= MIN_LARGE) & (np.arange(num_levels + 1) < num_levels)[:, None]
+    sums = np.column_stack([np.bincount(places, column - column.mean(), num_levels + 1) for column in y.T])
+    return np.where(is_large, sums / counts.clip(1), 0)[:, : y.shape[1] * is_large.any()]
+
+
+def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray, min_count: int = MIN_COUNT) -> np.ndarray:
     """The table of ``Levels``: for all of a few levels, or for the common ones of many."""
     counts = np.bincount(np.nan_to_num(indices, nan=num_levels).astype(int), weight, num_levels + 1)[:-1]
-    is_common = counts >= max(weight.sum() / MAX_INDICATORS, MIN_COUNT)
+    is_common = counts >= max(weight.sum() / MAX_INDICATORS, min_count)
     kept = np.flatnonzero(counts if num_levels <= MAX_LEVELS else is_common)
     if len(kept) == num_levels <= 2:  # one indicator is enough
         return np.append(np.arange(num_levels), (num_levels - 1) / 2)[:, None]
@@ -72,7 +95,7 @@ def residuals(others: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
 
     :return: At most ``count`` principal components.
     """
-    y = PCA(count, svd_solver="full").fit_transform(y) if y.shape[1] > count else y - y.mean(0)
+    y = np.asarray(PCA(count, svd_solver="full").fit_transform(y)) if y.shape[1] > count else y - y.mean(0)
     if not others.size:
         return y
     options = {"max_samples": min(len(y), MAX_TREE_ROWS), "min_samples_leaf": 5, "random_state": new_seed() % 2**32}

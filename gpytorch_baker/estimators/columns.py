@@ -6,8 +6,9 @@ its seconds.
 
 import datetime
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from narwhals.stable.v2.dependencies import is_into_dataframe
 from sklearn.utils import check_array
 
 from .._utils.checks import warn
-from .arrays import as_weights
+from .arrays import as_weights, is_gap
+from .dates import Clock
+from .labels import indices_of
 
 NUMBERS, DATES, ZONED_DATES, DURATIONS, CATEGORIES = (
     "numbers",
@@ -26,8 +29,10 @@ NUMBERS, DATES, ZONED_DATES, DURATIONS, CATEGORIES = (
     "durations",
     "categories",
 )
-MAX_LEVELS = 12  # of more, only the common ones get an indicator, and a level that occurs once counts as unseen
-MIN_LOOKALIKES = 0.9  # the share of a text column's distinct values that must look like numbers, or like dates
+MAX_LEVELS = 12  # of more, only the common ones get an indicator, and most rows must share theirs with another
+MIN_LOOKALIKES = (
+    0.9  # the share of a text column's values, or distinct values, that must look like numbers, or like dates
+)
 SECOND = np.timedelta64(1, "s")
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(r?uary|ch|il|e|y|ust|t|t?ember|ober)?\.?"
@@ -51,11 +56,13 @@ class Column(NamedTuple):
     :param name: Its name in a frame, or its index in an array.
     :param kind: None if it held nothing to learn from.
     :param levels: Of categories, in the order of their indices.
+    :param clock: The time zone of dates.
     """
 
     name: Any
     kind: str | None
     levels: tuple[Any, ...] = ()
+    clock: Clock | None = None
 
     @property
     def is_date(self) -> bool:
@@ -67,11 +74,14 @@ class _Values(NamedTuple):
 
     :param kind: None for text and other objects, which have yet to be looked at.
     :param values: float64 with NaN, or for categories and for objects, objects with None.
+    :param exact: Integers or dates as they came, since float64 would merge long ones.
     """
 
     name: Any
     kind: str | None
     values: np.ndarray
+    exact: np.ndarray | None = None
+    zone: datetime.tzinfo | None = None
 
 
 def learn_columns(X: Any, sample_weight: Any = None) -> tuple[list[Column], np.ndarray]:
@@ -83,12 +93,12 @@ def learn_columns(X: Any, sample_weight: Any = None) -> tuple[list[Column], np.n
     """
     columns, numbers = [], []
     for given in _columns_of(X):
-        name, kind, values = parsed = _parsed(given)
+        name, kind, values, _, zone = parsed = _parsed(given)
         if given.kind is None and kind != CATEGORIES and any(isinstance(value, str) for value in given.values):
             warn(f"Column {name!r} of X is text, and was read as {kind}. {_how_to_parse(kind != NUMBERS)}")
         levels = _levels(given, as_weights(sample_weight, len(values))) if kind == CATEGORIES else ()
-        numbers.append(_numbers(parsed, Column(name, kind, levels)))
-        columns.append(Column(name, None if np.isnan(numbers[-1]).all() else kind, levels))
+        numbers.append(_numbers(parsed, Column(name, kind, levels), None, is_first=True))
+        columns.append(Column(name, None if np.isnan(numbers[-1]).all() else kind, levels, zone and Clock.of(zone)))
     return columns, np.column_stack(numbers)
 
 
@@ -103,35 +113,42 @@ def _levels(given: _Values, weight: np.ndarray) -> tuple[Any, ...]:
             f"Column {given.name!r} of X is text that starts with numbers ({shown}), and was read as labels. Parse it "
             'with pd.to_numeric, without its unit, or with pd.to_timedelta. Or convert it with astype("category").'
         )
-    return tuple(sorted((level for level in counts if counts[level] >= 2 or len(counts) <= MAX_LEVELS), key=str))
+    repeated = {level: count for level, count in counts.items() if count >= 2}
+    is_identifier = len(counts) > MAX_LEVELS and 2 * sum(repeated.values()) < sum(counts.values())
+    return tuple(sorted(repeated if is_identifier else counts, key=str))
 
 
-def read_columns(X: Any, columns: list[Column]) -> np.ndarray:
-    """The numbers of a further table with these ``columns``."""
-    return np.column_stack([_numbers(*pair) for pair in zip(_columns_of(X), columns, strict=True)])
+def read_columns(X: Any, columns: list[Column], new_levels: dict[int, dict[Any, int]] | None = None) -> np.ndarray:
+    """The numbers of a further table with these ``columns``.
+
+    :param new_levels: Gets the labels that a column has not seen, by its index. They are then numbered on from its
+        levels, and otherwise NaN.
+    """
+    numbers = []
+    for j, (given, column) in enumerate(zip(_columns_of(X), columns, strict=True)):
+        if isinstance(given.name, str) and isinstance(column.name, str) and given.name != column.name:
+            raise ValueError(f"X has the column {given.name!r} where fit had {column.name!r}. Use the same order.")
+        numbers.append(_numbers(given, column, None if new_levels is None else new_levels.setdefault(j, {})))
+    return np.column_stack(numbers)
 
 
-def _numbers(given: _Values, column: Column) -> np.ndarray:
+def _numbers(given: _Values, column: Column, new: dict[Any, int] | None, is_first: bool = False) -> np.ndarray:
     if column.kind is None:
         return np.full(len(given.values), np.nan)
-    if column.kind == CATEGORIES and given.kind in (None, CATEGORIES, NUMBERS):
-        indices = {key(level): i for key in (_as_number, lambda x: x) for i, level in enumerate(column.levels)}
-        values = given.values.tolist()
-        return np.array([indices[v] if v in indices else indices.get(_as_number(v), np.nan) for v in values], float)
-    _, kind, values = _parsed(given._replace(kind=None) if given.kind == CATEGORIES else given)
+    has_dates = any(isinstance(level, (datetime.date, np.datetime64)) for level in column.levels[:1])
+    if column.kind == CATEGORIES and (given.kind in (None, CATEGORIES, NUMBERS) or (given.kind == DATES and has_dates)):
+        labels = given.values if given.exact is None else given.exact
+        present = (v if v == v else None for v in given.values)
+        return indices_of(
+            [v if v is None else label for v, label in zip(present, labels, strict=True)], column, new, is_first
+        )
+    _, kind, values, *_ = _parsed(given._replace(kind=None) if given.kind == CATEGORIES else given)
     # Zeros and gaps mean the same in any unit. MAPIE predicts a row of zeros to see whether an estimator is fitted.
     if kind != column.kind and (kind == CATEGORIES or np.nan_to_num(values).any()):
         raise ValueError(f"Column {column.name!r} of X held {column.kind} in fit, but now holds {kind}. Convert it.")
     if np.isinf(values).any():
         raise ValueError(f"Column {column.name!r} of X contains infinity. Clip it, or mark it as missing with NaN.")
     return values
-
-
-def _as_number(label: Any) -> Any:
-    """A label such as "01234" may come as a number from the next file, or a number as text."""
-    with suppress(TypeError, ValueError):
-        return float(label)
-    return label
 
 
 def _columns_of(X: Any) -> Iterator[_Values]:
@@ -153,10 +170,13 @@ def _of_series(series: Any) -> _Values:
         )
     if dtype == nw.Datetime and dtype.time_zone is not None:
         instants = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        return _of_series(instants)._replace(kind=ZONED_DATES)
-    values = (series.cast(nw.Float64) if dtype.is_numeric() and not is_missing.any() else series).to_numpy()
+        zone = None if is_missing.all() else series.drop_nulls()[0].tzinfo
+        return _of_series(instants)._replace(kind=ZONED_DATES, zone=zone)
     if dtype in (nw.Categorical, nw.Enum):
-        return _of_array(series.name, values.astype(object), is_missing)._replace(kind=CATEGORIES)
+        return _of_array(series.name, np.array(series.to_list(), object), is_missing)._replace(kind=CATEGORIES)
+    if dtype.is_integer():
+        return _of_array(series.name, series.fill_null(0).to_numpy(), is_missing)
+    values = (series.cast(nw.Float64) if dtype.is_numeric() and not is_missing.any() else series).to_numpy()
     return _of_array(series.name, values, is_missing)
 
 
@@ -164,9 +184,9 @@ def _of_array(name: Any, values: np.ndarray, is_missing: np.ndarray) -> _Values:
     if values.dtype.kind in "Mm":
         is_date = values.dtype.kind == "M"
         seconds = (values.astype("datetime64[us]") - np.datetime64(0, "us") if is_date else values) / SECOND
-        return _Values(name, DATES if is_date else DURATIONS, np.where(is_missing, np.nan, seconds))
+        return _Values(name, DATES if is_date else DURATIONS, np.where(is_missing, np.nan, seconds), values)
     if values.dtype.kind in "biuf":
-        return _Values(name, NUMBERS, np.where(is_missing, np.nan, values.astype(np.float64)))
+        return _Values(name, NUMBERS, np.where(is_missing, np.nan, values.astype(np.float64)), values)
     objects = np.where(is_missing, None, values.astype(object))  # type: ignore[call-overload]
     return _Values(name, None, np.frompyfunc(_simplified, 1, 1)(objects))
 
@@ -174,16 +194,15 @@ def _of_array(name: Any, values: np.ndarray, is_missing: np.ndarray) -> _Values:
 def _simplified(value: Any) -> Any:
     """Text is stripped, a period becomes its start, a time of day a duration, and whatever marks a gap None."""
     if isinstance(value, str):
-        return value.strip() or None
+        return unicodedata.normalize("NFC", value).strip() or None
     if isinstance(value, datetime.time):
         return datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
-    is_there = (value == value) is True or (value == value) is np.True_  # not NaN, NaT or pandas' NA
-    return getattr(value, "start_time", value) if is_there else None
+    return None if is_gap(value) else getattr(value, "start_time", value)
 
 
 def _parsed(given: _Values) -> _Values:
     """Objects as what they all are. No format is guessed: of text, only plain numbers and ISO 8601 dates are read."""
-    name, kind, values = given
+    name, kind, values, *_ = given
     if kind is not None:
         return given
     is_missing = np.equal(values, None)  # type: ignore[call-overload]
@@ -191,7 +210,8 @@ def _parsed(given: _Values) -> _Values:
     if len(present) and all(isinstance(value, (datetime.timedelta, np.timedelta64)) for value in present):
         return _of_array(name, values.astype("timedelta64[us]"), is_missing)
     if len(present) and all(getattr(value, "tzinfo", None) and hasattr(value, "timestamp") for value in present):
-        return _Values(name, ZONED_DATES, np.array([np.nan if v is None else v.timestamp() for v in values]))
+        seconds = np.array([np.nan if v is None else v.timestamp() for v in values])
+        return _Values(name, ZONED_DATES, seconds, zone=present[0].tzinfo)
     if len(present) and all(map(_is_plain_date, present)):
         with suppress(ValueError):  # such as a 13th month
             return _of_array(name, values.astype("datetime64[us]"), is_missing)
@@ -202,7 +222,7 @@ def _parsed(given: _Values) -> _Values:
             fix = "Convert it to numbers, text, categories, dates or durations."
             raise TypeError(f"Column {name!r} of X cannot be read: {error}. {fix}") from error
     for pattern, kind in ((LIKE_A_DATE, "dates"), (LIKE_A_NUMBER, "numbers")):
-        if shown := _lookalikes(pattern, set(map(str, present))):
+        if shown := _lookalikes(pattern, set(map(str, present))) or _lookalikes(pattern, list(map(str, present))):
             fix = _how_to_parse(kind == "dates")
             raise ValueError(f"Column {name!r} of X is text that looks like {kind} ({shown}). {fix}")
     return _Values(name, CATEGORIES, values)
@@ -214,12 +234,13 @@ def _is_plain_date(value: Any) -> bool:
     return isinstance(value, (datetime.date, np.datetime64)) and getattr(value, "tzinfo", None) is None
 
 
-def _lookalikes(pattern: re.Pattern[str], texts: set[str]) -> str:
+def _lookalikes(pattern: re.Pattern[str], texts: Collection[str]) -> str:
     """If nearly all ``texts`` match: the longest that does, and up to two that do not."""
     others = sorted(text for text in texts if not pattern.fullmatch(text))
     if len(others) > (1 - MIN_LOOKALIKES) * len(texts) + 1e-9:
         return ""
-    return ", ".join(map(repr, [max(texts.difference(others), key=lambda text: (len(text), text)), *others[:2]]))
+    longest = max(set(texts).difference(others), key=lambda text: (len(text), text))
+    return ", ".join(map(repr, [longest, *list(dict.fromkeys(others))[:2]]))
 
 
 def _how_to_parse(is_date: bool) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._utils.host import replicate
 from ..likelihoods.gaussian import known_noise
 from ..models.field_gp import MIN_NOISE, default_sizes
+from .outputs import is_long
 from .predictor import Predictor
 from .recipes import GP_NOISE, NAMED, Parts, gaussian_likelihood
 from .routes import ROUTES, sizes_of
@@ -111,8 +112,9 @@ def _moved(old: Parts, kind: str, sizes: dict[str, int]) -> Parts:
 
 def with_room_for(predictor: Predictor, rows: Rows, keeps_draws: bool) -> tuple[Predictor, str]:
     """An exact GP's predictor and its route, for these further rows. If they outgrow it, it moves to neighbours."""
-    count = len(predictor.parts.model.train_inputs[0]) + sum(len(added.x) for added in predictor.new_rows)
-    if count + rows.size <= default_sizes(1, rows.num_outputs)["max_exact_rows"]:
+    each, batch = (rows.num_outputs, 1) if is_long(predictor.parts) else (1, rows.num_outputs)
+    further = rows.size + sum(len(added.x) for added in predictor.new_rows)
+    if len(predictor.parts.model.train_inputs[0]) + each * further <= default_sizes(1, batch)["max_exact_rows"]:
         return predictor, "dense"
     predictor = replace(predictor, parts=_moved(predictor.parts, "neighbor_gp", sizes_of(rows, "neighbors")).eval())
     if not keeps_draws:

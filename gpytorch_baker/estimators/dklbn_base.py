@@ -228,9 +228,9 @@ class DKLBNEstimator(Estimator):
             if not isinstance(self.extractor, BackboneExtractor):  # the head is not the user's
                 recipe.update(extractor=None, input_shape=None)
 
-    def _inputs(self, X: Any) -> np.ndarray:
+    def _inputs(self, X: Any, new_levels: dict[int, dict[Any, int]] | None = None) -> np.ndarray:
         if self._backbone is None:
-            return super()._inputs(X)
+            return super()._inputs(X, new_levels)
         if is_table(X):
             validate_data(self, X, reset=False, skip_check_array=True)
         return as_numpy("X", self._backbone.embed(backbone_inputs(X), verbose=bool(self.verbose)))

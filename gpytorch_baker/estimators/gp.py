@@ -1,6 +1,7 @@
 """Gaussian processes with a BaKer kernel."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -8,25 +9,32 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
+from sklearn.base import is_classifier
 
-from .._utils.checks import check_count
+from .._utils.checks import check_count, check_level
 from .._utils.memory import MATRIX_BYTES, require_memory
+from .._utils.outliers import ODD_FACTOR
 from .._utils.seeds import new_seed, private_generator
+from ..draws import stored_draws
 from ..models.series import Series
+from ..models.structure import curve_columns
 from ..posteriors.exact import require_dense_memory
 from . import left_out
 from .arrays import as_numpy, as_weights, precisions
 from .base import Estimator, checked_targets, cpu_by_default
 from .classifier import Classifier
+from .columns import MAX_LEVELS, NUMBERS
+from .components import Component, components
 from .continuing import Observed, continued, encoded, with_room_for
 from .encoding import Table
+from .outputs import is_long
 from .predictor import Draws, Predictor
 from .recipes import Recipe, has_counts, own_copy
 from .regressor import Regressor
-from .routes import ROUTES, GPTraining, choose_route, parts_on, sizes_of
+from .routes import GROUP_ROUTES, ROUTES, GPTraining, as_modelled, choose_route, parts_on, sizes_of
 from .rows import Known, Rows, Targets
+from .series import best_series_model, is_structural, suits_structure
 from .training import Training
-from .units import ODD_FACTOR
 
 
 class _GP(Estimator):
@@ -35,6 +43,7 @@ class _GP(Estimator):
     route: str
     num_inducing: int
     warm_start: bool
+    coordinates: Any
     _dtype = torch.float64
     _copy_unit = 1.0  # the weight of a row with its copies that the fit counted as one observation
     _observed: Observed | None = None  # on the routes that hold their training rows anyway
@@ -48,17 +57,30 @@ class _GP(Estimator):
     def _train_anew(self, x: np.ndarray, targets: Targets, table: Table | None) -> Training:
         rows = self._rows(x, targets, table)
         route, kernel = self._choose(x, targets, rows)
-        parts = parts_on(self._recipe(rows, route, kernel), rows)
-        return GPTraining(parts, rows, self._options(), route, is_started=False).run()
+        recipe, options = self._recipe(rows, route, kernel), self._options()
+
+        def train(recipe: Recipe, rows: Rows) -> Training:
+            own = options._replace(kl_weight=1.0) if is_structural(recipe) else options  # it has no KL
+            return GPTraining(parts_on(recipe, rows), rows, own, route, is_started=False).run()
+
+        if suits_structure(recipe, rows):
+            return best_series_model(recipe, rows, options.num_draws, train, self._draws)
+        return train(recipe, rows)
 
     def _continue_on(self, X: Any, y: Any, known: Known) -> Training:
-        """Targets on another scale altogether leave nothing to go on from."""
+        """Rows that the fitted model has no place for, or targets on another scale altogether, start anew."""
         before, (X, y) = self._task(), self._in_memory(X, y)
-        targets = self._targets(x := self._inputs(X), y, known)
+        x, self._columns, lacks_features = self._with_new_levels(X)
+        targets = self._targets(x, y, known)
         if self._task() != before:
             raise ValueError("The classes or the number of targets differ from the fit's. Set warm_start=False.")
+        if is_structural(self._predictor.parts.recipe):  # it has no parameters to go on from
+            return self._train_anew(x, targets, self._table(precisions(X)))
         rows = encoded(self._predictor, x, targets, self._repeats())[0]
-        if rows.is_gaussian and rows.y.abs().median(0).values.max() > ODD_FACTOR and self._columns is not None:
+        has_moved = rows.is_gaussian and rows.y.abs().nanmedian(0).values.max() > ODD_FACTOR
+        if self._columns is not None and (
+            lacks_features or has_moved or rows.has_missing_targets != is_long(self._predictor.parts)
+        ):
             return self._train_anew(x, targets, self._table(precisions(X)))
         route, options = self._choose(x, targets, rows)[0], self._options()._replace(kl_weight=self.kl_weight_)
         parts = continued(self._predictor, self.route_, route, rows)
@@ -75,8 +97,10 @@ class _GP(Estimator):
 
     def _recipe(self, rows: Rows, route: str, kernel: Kernel | None) -> Recipe:
         series = None
-        if rows.time is not None and kernel is None and not rows.num_classes and route != "streaming":
-            series = Series.of(rows.x, rows.latent_values().squeeze(0), *rows.time)
+        is_long, codes = rows.has_missing_targets, rows.encoding.is_code.nonzero()[:, 0].tolist()  # type: ignore[union-attr]
+        others = [j for j in range(rows.x.size(-1)) if j not in codes]
+        if rows.time is not None and kernel is None and not is_long and not rows.num_classes and route != "streaming":
+            series = Series.of(rows.x, rows.latent_values().squeeze(0), rows.time.feature, dates=rows.time.dates)
         return {
             "kind": ROUTES[route].kind,
             "likelihood": rows.likelihood,
@@ -84,6 +108,8 @@ class _GP(Estimator):
             "kernel": kernel,
             "mean": own_copy("mean", self.mean, Mean),
             "series": series,
+            "groups": [(j, curve_columns(rows.x, j, others)) for j in codes],
+            "is_long": is_long,
             "num_rows": rows.size,
             "has_noise_field": rows.is_gaussian and rows.noise is None,
             "num_inducing": min(self.num_inducing, int(rows.group.max()) + 1),
@@ -91,12 +117,18 @@ class _GP(Estimator):
         }
 
     def _draws(self, training: Training) -> Draws:
-        count = training.options.num_draws or ROUTES[training.route].draws(training.rows, self.kernel is None)
+        count = (
+            training.options.num_draws
+            or stored_draws(training.parts)
+            or ROUTES[training.route].draws(training.rows, self.kernel is None)
+        )
         return Draws(count or None, new_seed(), stratified=training.route == "dense", at_medians=not count)
 
     def _calibrate(self, predictor: Predictor, training: Training, may_narrow: bool = True) -> None:
         rows = training.rows
-        predictor.log_max_rate = rows.log_max_rate() if has_counts(rows.likelihood) else None
+        predictor.log_max_rate = (
+            rows.log_max_rate() if has_counts(rows.likelihood) or (rows.units and rows.units.takes_log) else None
+        )
         if training.needs_calibration(training.best.kl_weight):
             super()._calibrate(predictor, training, may_narrow=training.best.kl_weight >= 1)
         elif ROUTES[training.route].leaves_out:
@@ -105,6 +137,28 @@ class _GP(Estimator):
     def _takes_any_width(self) -> bool:
         return self.kernel is None and self.mean is None
 
+    def _table(self, eps: np.ndarray) -> Table:
+        takes_groups = self._takes_any_width() and self.route in GROUP_ROUTES and not is_classifier(self)
+        table = super()._table(eps)._replace(takes_groups=takes_groups)
+        if self.coordinates is None:
+            return table
+        numbers = [column.name if column.kind == NUMBERS else None for column in table.columns]
+        names = list(self.coordinates) if isinstance(self.coordinates, (list, tuple)) else []
+        if len(set(names)) != 2 or len(names) != 2 or not set(names) <= set(numbers) or not table.may_widen:
+            raise ValueError(
+                "coordinates must name two columns of numbers, the longitude and then the latitude, but got "
+                f"{self.coordinates!r}. With kernel= or mean=, leave it out and use a SphereKernel."
+            )
+        return table._replace(coordinates=(numbers.index(names[0]), numbers.index(names[1])))
+
+    def _with_new_levels(self, X: Any) -> tuple[np.ndarray, Any, bool]:
+        """The numbers of further training rows, the columns with their new levels, and whether those need features."""
+        new: dict[int, dict[Any, int]] = {}
+        x = self._inputs(X, new)
+        columns = self._columns and [c._replace(levels=(*c.levels, *new[j])) for j, c in enumerate(self._columns)]
+        lacks = any(new[j] and 0 < len(c.levels) <= MAX_LEVELS for j, c in enumerate(self._columns or ()))
+        return x, columns, lacks
+
     def _task(self) -> tuple[Any, ...]:
         classes = self.classes_[self._seen].tolist() if hasattr(self, "classes_") else None  # type: ignore[attr-defined]
         return classes, getattr(self, "n_outputs_", None)
@@ -112,7 +166,7 @@ class _GP(Estimator):
     def _check_memory(self, rows: Rows, route: str) -> None:
         device, size = torch.device(self.device), min(check_count("num_inducing", self.num_inducing), rows.size)
         if route == "dense":
-            require_dense_memory((rows.num_outputs, rows.size), device)
+            require_dense_memory(((own := as_modelled(rows, rows.has_missing_targets)).num_outputs, own.size), device)
         elif route == "variational":
             work = f"A variational GP with {size:,} inducing points"
             require_memory(MATRIX_BYTES * rows.num_outputs * size**2, device, work, "Lower num_inducing.")
@@ -122,21 +176,32 @@ class _GP(Estimator):
 
     def _add(self, X: Any, y: Any, known: Known) -> Any:
         """``partial_fit``, after a first fit."""
-        x, predictor, route = self._inputs(X), self._predictor, self.route_
+        (x, columns, lacks_room), predictor, route = self._with_new_levels(X), self._predictor, self.route_
         with cpu_by_default(), torch.inference_mode(False), private_generator(0):
             targets = self._further_targets(x, y, known)
             unit = 1.0 if known.sample_weight is None else self._copy_unit
             rows, numbers = encoded(predictor, x, targets._replace(weight=targets.weight / unit), None)
-            predictor = copy.copy(predictor)
+            predictor, lacks_log = (
+                copy.copy(predictor),
+                bool(rows.units and rows.units.takes_log and targets.y.min() <= 0),
+            )
             if (self.route, route) == ("auto", "dense"):
                 predictor, route = with_room_for(predictor, rows, keeps_draws=self.num_draws is not None)
-            surprise = predictor.add(rows, numbers)
+            if lacks_log or (rows.has_missing_targets and not is_long(predictor.parts)):
+                if self._observed is None:
+                    raise ValueError("y contains NaN, and this fit cannot take that. Fit anew on all rows.")
+                surprise = math.inf
+            else:
+                surprise = predictor.add(rows, numbers) + (math.inf if lacks_room else 0)
         observed = self._observed and self._observed.joined(x, targets, surprise)
         if observed is not None and observed.needs_training:
-            return self._fit_by(
-                lambda: self._train_anew(observed.x, observed.targets(targets), self._table(precisions(X)))
-            )
-        self._predictor, self.route_, self._observed = predictor, route, observed
+
+            def train() -> Training:
+                self._columns = columns
+                return self._train_anew(observed.x, observed.targets(targets), self._table(precisions(X)))
+
+            return self._fit_by(train)
+        self._predictor, self.route_, self._observed, self._columns = predictor, route, observed, columns
         return self
 
 
@@ -144,7 +209,8 @@ class BaKerGPRegressor(Regressor, _GP):
     r"""A GP regressor whose kernel is stationary unless the data ask for more.
 
     It encodes the columns, and fits a :class:`~gpytorch_baker.models.FieldGP`. On the variational route the model has
-    only a warp. Where an input is time, a trend and the seasons are added.
+    only a warp. Where an input is time, a trend and the seasons are added. A series with no other column gets a
+    :class:`~gpytorch_baker.models.StructuralGP`, on its logarithms if those have the higher evidence.
     :mod:`gpytorch_baker.estimators` describes the other parameters.
 
     :param kernel: Your own, for standardized columns. It is copied, gets a ``ScaleKernel`` if it has none, and gets
@@ -155,6 +221,7 @@ class BaKerGPRegressor(Regressor, _GP):
         :class:`~gpytorch_baker.models.NearestNeighborGP`. ``"variational"`` has inducing points.
     :param likelihood: ``"gaussian"``, ``"student_t"``, ``"lognormal"``, ``"poisson"``, ``"negative_binomial"``, or a
         GPyTorch likelihood of one latent value, of which a copy is trained.
+    :param coordinates: The columns that are degrees on a sphere, by name or by index: ``(longitude, latitude)``.
     :param num_inducing: The number of inducing points on the variational route.
     :param warm_start: Let ``fit`` continue from the fitted parameters, on the rows that it is now given. The encoding
         of the columns, the units, the kernel's form and the KL weight stay those of the first fit.
@@ -166,7 +233,7 @@ class BaKerGPRegressor(Regressor, _GP):
     array([1.])
     """
 
-    _knows_seasons = True
+    _knows_seasons = _takes_missing_targets = True
 
     def __init__(
         self,
@@ -174,6 +241,7 @@ class BaKerGPRegressor(Regressor, _GP):
         *,
         mean: Mean | None = None,
         route: str = "auto",
+        coordinates: tuple[Any, Any] | None = None,
         likelihood: str | Likelihood = "gaussian",
         num_inducing: int = 384,
         repeated_rows: str = "auto",
@@ -190,6 +258,7 @@ class BaKerGPRegressor(Regressor, _GP):
         self.kernel = kernel
         self.mean = mean
         self.route = route
+        self.coordinates = coordinates
         self.likelihood = likelihood
         self.num_inducing = num_inducing
         self.repeated_rows = repeated_rows
@@ -212,6 +281,17 @@ class BaKerGPRegressor(Regressor, _GP):
         """
         known = Known(sample_weight, noise, exposure)
         return self._add(X, y, known) if self.__sklearn_is_fitted__() else self._fit(X, y, known)
+
+    def predict_components(self, X: Any, level: float = 0.95) -> dict[str, Component]:
+        """The parts of a fit over time, by name: ``"trend"``, each season, and ``"other columns"``.
+
+        Each has a ``value``, and a ``lower`` and an ``upper`` end. They add up to the latent mean. Where the model is
+        of logarithms or of counts, the trend is in the units of ``y``, and the other parts are factors on it. Beyond
+        3,000 training rows the parts are approximate.
+        """
+        with cpu_by_default():
+            x = self._tensor(X)
+            return components(self._predictor, x, check_level(level))
 
     def _further_targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
         targets = self._read_targets(x, as_numpy("y", y), known, min_rows=1)
@@ -239,6 +319,7 @@ class BaKerGPClassifier(Classifier, _GP):
         *,
         mean: Mean | None = None,
         route: str = "auto",
+        coordinates: tuple[Any, Any] | None = None,
         num_inducing: int = 256,
         class_weight: Any = None,
         repeated_rows: str = "auto",
@@ -255,6 +336,7 @@ class BaKerGPClassifier(Classifier, _GP):
         self.kernel = kernel
         self.mean = mean
         self.route = route
+        self.coordinates = coordinates
         self.num_inducing = num_inducing
         self.class_weight = class_weight
         self.repeated_rows = repeated_rows

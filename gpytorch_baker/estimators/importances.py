@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .encoding import Sphere
 from .outputs import observations_of
 from .predictor import Predictor
 
@@ -31,4 +32,6 @@ def importances(predictor: Predictor, num_columns: int) -> np.ndarray:
     for column in encoding.source.unique().tolist():
         changed = torch.where(encoding.source == column, rows.roll(1, 0), rows)
         effects[column] = (predictions(changed) - expected).square().sum()
+    for part in (part for part in encoding.parts if isinstance(part, Sphere)):
+        effects[[part.column, part.latitude]] = effects[part.column] / 2
     return effects / (effects.sum() or 1)

@@ -1,6 +1,7 @@
 """A regressor's joint covariance and joint samples.
 
-What the calibration or a gap adds to a row's variance is independent of the other rows.
+What the calibration or a gap adds to a row's variance is independent of the other rows, but that the rows of one new
+level share it. Targets that were fitted apart are mixed by the root of their errors' correlation.
 """
 
 from contextlib import suppress
@@ -16,11 +17,11 @@ from .._utils.host import LAZY_EVALUATION
 from .._utils.precision import full_precision
 from .._utils.seeds import PassingGenerator, new_seed, normal_like
 from ..kernels.random_features import NoFeaturesError
-from ..likelihoods.transformed import LogNormal, Rescaled
+from ..likelihoods.transformed import Exponentiated, LogNormal, Rescaled
 from ..linalg.kernel_matrices import dense_float64
-from ..linalg.moments import Moments
+from ..linalg.moments import Moments, symmetric_root
 from ..prediction import Prediction
-from .outputs import each_output, observations_of, outputs_last
+from .outputs import each_output, is_long, model_rows, observations_of, outputs_last
 from .predictor import Predictor
 
 SAMPLE_BLOCK = 2048
@@ -28,15 +29,39 @@ SAMPLE_JITTER = 1e-8  # a smooth function's covariance is singular up to roundin
 
 
 @torch.no_grad()
-def covariance(predictor: Predictor, x: Tensor) -> Tensor:
-    """Of the latent function, in the user's units: ``T x n x n``."""
+def covariance(predictor: Predictor, x: Tensor, across_targets: bool) -> Tensor:
+    """Of the latent function, in the user's units: ``n x n``, ``T x n x n``, or across targets ``n x T x n x T``."""
     assert predictor.targets is not None
-    features = predictor.features(x).to(predictor.parts.like.device)
-    joint = each_output(predictor.frozen.covariance(features).double().cpu(), len(x))
-    joint = joint * (torch.tensor(predictor.targets.scale) * predictor.correction.spread).square().view(-1, 1, 1)
-    variance = Prediction(predictor.observations(predictor.outputs(x))).variance.view(len(x), -1).mT
-    shares = (variance / joint.diagonal(dim1=1, dim2=2).clamp_min(1e-300)).clamp_max(1).sqrt().unsqueeze(-1)
-    return (shares * joint * shares.mT).diagonal_scatter(variance, dim1=1, dim2=2)
+    parts, units = predictor.parts, torch.tensor(predictor.targets.scale)
+    joint = predictor.frozen.covariance(model_rows(predictor.features(x), parts)).double().cpu()
+    each, identity = each_output(joint, len(x)), torch.eye(len(units), dtype=torch.float64)
+    own = each.diagonal(dim1=1, dim2=2).clamp_min(1e-300).mT
+    variance = Prediction(predictor.observations(predictor.outputs(x))).variance.view(len(x), -1)
+    shared = (
+        variance if predictor.targets.takes_log else variance.minimum(own * (units * predictor.correction.spread) ** 2)
+    )
+    root = identity if predictor.correlation is None else symmetric_root(predictor.correlation)
+    correlations, ids = each / (own.mT.unsqueeze(-1) * own.mT.unsqueeze(-2)).sqrt(), _new_level_ids(predictor, x)
+    stddev, rest, is_same = shared.sqrt(), (variance - shared).sqrt(), (ids.unsqueeze(-1) == ids).double()
+    if not across_targets:
+        mixed = torch.einsum("ts,sij,it,jt->tij", root.square(), correlations, stddev, stddev)
+        return (mixed + torch.einsum("ij,it,jt->tij", is_same, rest, rest)).squeeze(0)
+    if is_long(parts):
+        mixed = joint.view(*own.shape, *own.shape) / (own[..., None, None] * own).sqrt()
+    else:
+        mixed = torch.einsum("ts,us,sij->itju", root, root, correlations)
+    return mixed * stddev[..., None, None] * stddev + torch.einsum(
+        "ij,tu,it,ju->itju", is_same, root @ root, rest, rest
+    )
+
+
+def _new_level_ids(predictor: Predictor, x: Tensor) -> Tensor:
+    """A number for each row. Rows share it if the levels that they have no features for are the same."""
+    if predictor.inputs is None:
+        return torch.arange(len(x))
+    is_new = predictor.inputs.known(x).isnan() & ~x.isnan()
+    own = torch.arange(len(x)).where(~is_new.any(1), -1).unsqueeze(-1)
+    return torch.cat([x.where(is_new, -1), own], 1).unique(dim=0, return_inverse=True)[1]
 
 
 @torch.no_grad()
@@ -45,6 +70,8 @@ def expected_values(predictor: Predictor, observations: Any, f: Tensor) -> Tenso
     if isinstance(observations, LogNormal):
         variances = observations.inner.moments()[1]
         return (f + (variances - observations.latent.variance).mean(0) / 2).exp()
+    if isinstance(observations, Exponentiated):
+        return observations.expected(f)
     if predictor.parts.is_gaussian:
         return f
     if not isinstance(observations, Rescaled):
@@ -64,13 +91,18 @@ def sample(
     assert predictor.targets is not None
     features, correction = predictor.features(x), predictor.correction
     raw, outputs = predictor.run(features), predictor.outputs(x)
-    draws, joint = _deviations(predictor, features.to(predictor.parts.like.device), raw.mean, count)
+    draws, joint = _deviations(predictor, model_rows(features, predictor.parts), raw.mean, count)
     spread = (correction.smoothing / len(raw.mean)) ** 0.5 * (raw.mean - raw.mean.mean(0))
     joint += torch.tensordot(normal_like(spread.new_empty(count, len(spread))), spread, 1)  # as the draws' means vary
     correlated = correction._replace(noise=0.0).apply(raw.latent).variance
     shares = (outputs.variance / correlated.clamp_min(1e-300)).clamp_max(1)[draws].sqrt()
-    independent = (outputs.variance - correlated).clamp_min(0)[draws].sqrt() * normal_like(joint)
-    observations, scale = predictor.observations(outputs, noise, exposure), torch.tensor(predictor.targets.scale)
+    white = normal_like(joint)[:, _new_level_ids(predictor, x)]
+    if predictor.correlation is not None:
+        root, stddev = symmetric_root(predictor.correlation), raw.variance[draws].clamp_min(1e-300).sqrt()
+        joint, white = (joint / stddev) @ root * stddev, white @ root
+    independent = (outputs.variance - correlated).clamp_min(0)[draws].sqrt() * white
+    observations = predictor.observations(outputs, noise, exposure)
+    scale = (observations.latent.variance / outputs.variance.clamp_min(1e-300)).sqrt()[draws]
     f = observations.latent.mean[draws] + scale * (correction.spread * shares * joint + independent)
     if not observed:
         return expected_values(predictor, observations, f)
@@ -90,7 +122,8 @@ def _deviations(predictor: Predictor, x: Tensor, means: Tensor, count: int) -> t
     with PassingGenerator():
         draws = torch.randint(len(means), (count,))
     joint = normal_like(means.new_empty(count, *means.shape[1:]))
-    for block, white in zip(x.split(SAMPLE_BLOCK), joint.split(SAMPLE_BLOCK, 1), strict=True):
+    values = joint.view(count, len(x), -1)  # in the long layout, with a row for each output
+    for block, white in zip(x.split(SAMPLE_BLOCK), values.split(SAMPLE_BLOCK, 1), strict=True):
         used = draws.unique().tolist()
         for draw, matrix in zip(used, frozen.draw_covariances(block, used), strict=True):
             white[draws == draw] = _correlate(matrix, white[draws == draw])

@@ -1,18 +1,22 @@
 """Calibrates an exact or a neighbour GP by its predictions of training rows that are each left out in turn."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.optimize import brentq
+from sklearn.covariance import ledoit_wolf
 from torch import Tensor
 
 from .._utils.precision import full_precision
 from ..likelihoods import NoiseShape
 from ..likelihoods.named import DampedCounts
 from .calibration import Correction, calibrate_classes, validate
-from .outputs import Outputs
+from .outputs import Outputs, is_long
 from .predictor import Predictor
 from .recipes import has_counts
+from .routes import as_modelled
 from .rows import Rows
 
 MAX_ROWS = 1024  # unless all are cheap, as in an exact regression
@@ -30,9 +34,27 @@ def calibrate(predictor: Predictor, rows: Rows) -> None:
         predictor.correction = calibrate_classes(validate(outputs, sample, predictor.parts.likelihood, doubt))
     elif has_counts(rows.likelihood):
         predictor.correction = Correction(tilt=_tilt(predictor, *_left_out(predictor, rows)))
-    elif rows.likelihood == "gaussian" and predictor.parts.noise_field is not None:
-        sample, (mean, variance, noise) = _left_out(predictor, rows)
-        predictor.shape = NoiseShape.of(sample.y - mean[0], variance[0], noise[0], sample.weight)
+    elif rows.likelihood == "gaussian" and predictor.parts.noise_field is not None and not rows.units.takes_log:  # type: ignore[union-attr]
+        rows = as_modelled(rows, is_long(predictor.parts))
+        sample, (mean, variance, noise) = _left_out(predictor, rows._replace(position=torch.arange(rows.size)))
+        parts = sample.y - mean[0], variance[0], noise[0], sample.weight
+        if is_long(predictor.parts):  # an output that has no row in the sample takes the shape of all
+            masks = (sample.x[:, -1] == t for t in range(predictor.parts.recipe["num_outputs"]))
+            shapes = (NoiseShape.of(*(part[mask | ~mask.any()] for part in parts)) for mask in masks)
+            predictor.shape = NoiseShape(*map(torch.cat, zip(*shapes, strict=True)))
+        else:
+            predictor.shape = NoiseShape.of(*parts)
+            predictor.correlation = _correlation(parts[0] / (variance[0] + noise[0]).sqrt())
+
+
+@torch.no_grad()
+@full_precision()
+def log_densities(predictor: Predictor, rows: Rows) -> Tensor:
+    """Of some rows of a regression on one target, each given the others, in the units of ``y``."""
+    sample, (mean, variance, noise) = _left_out(predictor, rows)
+    (center, scale), takes_log = map(float, np.ravel(rows.units[:2])), rows.units.takes_log  # type: ignore[index,union-attr]
+    densities = torch.distributions.Normal(mean[0], (variance[0] + noise[0]).sqrt()).log_prob(sample.y)
+    return (densities - math.log(scale) - takes_log * (center + scale * sample.y))[:, 0]
 
 
 def _left_out(predictor: Predictor, rows: Rows) -> tuple[Rows, Outputs]:
@@ -49,6 +71,16 @@ def _left_out(predictor: Predictor, rows: Rows) -> tuple[Rows, Outputs]:
     mean = torch.atleast_2d(model.train_targets)[:, index].mT.cpu() - error.mean(0)
     parts = mean, variance.mean(0) + error.var(0, correction=0), noise.mean(0) * weight
     return sample, Outputs(*(part.unsqueeze(0) for part in parts))
+
+
+def _correlation(scores: Tensor) -> Tensor | None:
+    """Of the normal scores of ``n x T`` errors, shrunk by Ledoit and Wolf's rule. None if nothing is left of it."""
+    count, num_targets = scores.shape
+    if num_targets == 1 or count < 3:
+        return None
+    normal = torch.special.ndtri((scores.argsort(0).argsort(0).double() + 0.5) / count)
+    shrunk = torch.from_numpy(ledoit_wolf(normal.numpy() / normal.std(0, correction=0).numpy())[0])
+    return shrunk if shrunk.tril(-1).any() else None
 
 
 def _spread_over_targets(rows: Rows) -> Tensor:

@@ -1,6 +1,7 @@
 """The one layout of a model's outputs, ``K x n x T``: draws, rows and latent functions.
 
-An exact GP has several outputs as its batch, and other models have them last. Only this module knows that.
+An exact GP has several outputs as its batch, or if some are missing as rows of their own: the *long* layout. Other
+models have them last. Only this module knows that.
 """
 
 from typing import Any, NamedTuple
@@ -47,7 +48,22 @@ def outputs_of(prediction: Prediction, parts: Parts) -> Outputs:
 
 def outputs_last(values: Tensor, parts: Parts) -> Tensor:
     """``K x n x T``, from ``K`` values in the shape of a ``Prediction``'s ``mean``."""
+    values = values.unflatten(1, (-1, parts.recipe["num_outputs"])) if is_long(parts) else values
     return (values.mT if _is_batch(parts) else values if values.dim() > 2 else values.unsqueeze(-1)).double().cpu()
+
+
+def model_rows(features: Tensor, parts: Parts) -> Tensor:
+    """On the model's device. In the long layout each is repeated for each output, whose number is its last column."""
+    return (long_rows(features, parts.recipe["num_outputs"]) if is_long(parts) else features).to(parts.like.device)
+
+
+def long_rows(x: Tensor, count: int) -> Tensor:
+    numbers = torch.arange(count, dtype=x.dtype, device=x.device).unsqueeze(-1) + torch.zeros_like(x[:, None, :1])
+    return torch.cat([x.unsqueeze(1).expand(-1, count, -1), numbers], -1).flatten(0, 1)
+
+
+def is_long(parts: Parts) -> bool:
+    return bool(parts.recipe.get("is_long"))
 
 
 def each_output(covariance: Tensor, num_rows: int) -> Tensor:
@@ -60,7 +76,10 @@ def each_output(covariance: Tensor, num_rows: int) -> Tensor:
 def condition(frozen: Frozen, parts: Parts, x: Tensor, y: Tensor, noise: Tensor) -> None:
     """On the targets ``y``, ``n x T``, with the variances ``noise``, ``K x n x T``."""
     x, y, noise = (part.to(parts.like.device) for part in (x, y, noise))
-    if _is_batch(parts):
+    if is_long(parts):
+        known = ~y.isnan()
+        x, y, noise = model_rows(x, parts)[known.flatten()], y[known].unsqueeze(-1), noise[:, known].unsqueeze(-1)
+    elif _is_batch(parts):
         y, noise = y.mT.unsqueeze(-1), noise.mT.unsqueeze(-1)
     frozen.condition((x,), y, noise.diag_embed())
 

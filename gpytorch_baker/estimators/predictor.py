@@ -19,14 +19,14 @@ from .._utils.precision import full_precision
 from ..bridge import bridges
 from ..likelihoods import NoiseShape, ObservationModel, ShapedNoise
 from ..likelihoods.named import DampedCounts
-from ..likelihoods.transformed import LogNormal, Rescaled, Reweighted
+from ..likelihoods.transformed import Exponentiated, LogNormal, Rescaled, Reweighted
 from ..linalg.moments import Moments
 from ..prediction import Frozen, Prediction, freeze
 from .calibration import Correction
 from .encoding import Encoding
 from .missing import with_unknowns
 from .new_rows import NewRows, as_sites
-from .outputs import Outputs, condition, each_output, observations_of, outputs_last, outputs_of, with_noise
+from .outputs import Outputs, condition, each_output, model_rows, observations_of, outputs_last, outputs_of, with_noise
 from .recipes import NO_EXPOSURE, Parts, has_counts
 from .rows import Rows
 from .support import Support
@@ -57,7 +57,9 @@ class Predictor:
     :param new_rows: Those that the frozen model is conditioned on beside the model's own.
     :param shape: That of a regression's errors, in the place of the Normal.
     :param class_factors: How many times as common each class is in the weighted data as the model has seen it.
-    :param log_max_rate: The largest latent value that the counts in training suggest.
+    :param log_max_rate: The largest latent value that the counts in training suggest, or the logarithm of the
+        largest target of a series.
+    :param correlation: Of the errors of several targets that were fitted apart, ``T x T``.
     """
 
     parts: Parts
@@ -71,6 +73,7 @@ class Predictor:
     shape: NoiseShape | None = None
     class_factors: Tensor | None = None
     log_max_rate: Tensor | None = None
+    correlation: Tensor | None = None
     _frozen: tuple[int, Frozen] | None = field(default=None, init=False)  # with the fingerprint of its model
 
     def __post_init__(self) -> None:
@@ -111,7 +114,8 @@ class Predictor:
     def run(self, features: Any) -> Outputs:
         """The frozen model's own outputs."""
         rows = map_tensors(lambda part: part.to(self.parts.like.device), features)
-        return outputs_of(self.frozen.predict(rows if self.inputs is None else rows.double()), self.parts)
+        rows = rows if self.inputs is None else model_rows(rows.double(), self.parts)
+        return outputs_of(self.frozen.predict(rows), self.parts)
 
     def corrected(self, raw: Outputs, features: Tensor) -> Outputs:
         latent = self.correction.apply(raw.latent)
@@ -132,7 +136,7 @@ class Predictor:
         def model(features: Tensor) -> Outputs:
             return self.corrected((run or self.run)(features), features)
 
-        if self.inputs is None or not (self.inputs.has_gaps if is_traced(x) else x.isnan().any()):
+        if self.inputs is None or not (self.inputs.has_gaps if is_traced(x) else self.inputs.is_unknown(x).any()):
             return model(self.features(x))
         return with_unknowns(model, self.inputs, x, self.features(x), widens and self.targets is not None)
 
@@ -152,9 +156,12 @@ class Predictor:
         if not parts.is_gaussian:
             return Rescaled(observations_of(parts.likelihood, outputs.latent), center, scale)
         if self.shape is not None and known_noise is None:
-            return Rescaled(ShapedNoise(self.shape, outputs.latent, outputs.noise), center, scale)
+            return Rescaled(ShapedNoise(self.shape, outputs.latent, outputs.noise, self.correlation), center, scale)
         learned = outputs.noise[0] if parts.noise_field is None else outputs.noise
         noise = learned if known_noise is None else known_noise / scale**2
+        if self.targets.takes_log:
+            noise = noise if known_noise is None else noise / (2 * (center + scale * outputs.mean.mean(0))).exp()
+            return Exponentiated(Rescaled(with_noise(outputs.latent, noise), center, scale), self.log_max_rate)
         gaussian = Rescaled(with_noise(outputs.latent, noise), center, scale)
         return LogNormal(gaussian) if parts.recipe["likelihood"] == "lognormal" else gaussian
 
@@ -171,11 +178,11 @@ class Predictor:
     def mean(self, x: Tensor) -> Tensor:
         """A regression's ``observed_mean``. Where that does not depend on the variances, they are not computed."""
         is_shifted = self.shape is not None and not self.shape.is_centred
-        if self.parts.recipe["likelihood"] != "gaussian" or self.inputs is None or is_shifted:
+        if self.parts.recipe["likelihood"] != "gaussian" or self.inputs is None or is_shifted or self.targets.takes_log:  # type: ignore[union-attr]
             return Prediction(self.observations(self.outputs(x))).observed_mean
 
         def run(features: Tensor) -> Outputs:
-            mean = outputs_last(self.frozen.predict_mean(features.to(self.parts.like.device))[None], self.parts)
+            mean = outputs_last(self.frozen.predict_mean(model_rows(features, self.parts))[None], self.parts)
             return Outputs(mean, torch.zeros_like(mean), torch.zeros_like(mean))
 
         center, scale = map(torch.tensor, self.targets[:2])  # type: ignore[index]
@@ -204,7 +211,7 @@ class Predictor:
             added.append(NewRows(chunk.x, y, noise.expand(frozen.num_draws, *y.shape)))
             condition(frozen, parts, *added[-1])
             variance = own._replace(noise=added[-1].noise).total_variance
-            surprise += ((y - own.mean.mean(0)).square() / variance).mean(-1).sum().item()
+            surprise += ((y - own.mean.mean(0)).square() / variance).nanmean(-1).sum().item()
         if self.log_max_rate is not None:
             self.log_max_rate = self.log_max_rate.maximum(rows.log_max_rate())
         self._frozen, self.new_rows = (state_fingerprint(parts.model), frozen), [*self.new_rows, *added]

@@ -28,7 +28,7 @@ from ..kernels.priors import column_units, matern, scaled, warped
 from ..likelihoods import HeteroskedasticLikelihood, MultinomialProbitLikelihood, SoftmaxLikelihood
 from ..likelihoods.gaussian import fixed_noise
 from ..likelihoods.named import NegativeBinomial, Poisson, StudentT
-from ..models import DKLBN, EmbeddingGP, FieldGP, LowRankGP, NearestNeighborGP, SparseGP
+from ..models import DKLBN, EmbeddingGP, FieldGP, LowRankGP, NearestNeighborGP, SparseGP, StructuralGP
 from ..models.field_gp import MIN_NOISE, SMOOTHNESS, default_field
 from ..models.series import TimeKernel
 from ..nn import BaKerNet, BatchNormExtractor
@@ -159,7 +159,13 @@ def _neighbor_gp(recipe: Recipe, x: Tensor, y: Tensor, noise: Tensor | None, wei
     options = recipe["sizes"] | {"mean": recipe["mean"], "weights": weights}
     if kernel is not None:
         return NearestNeighborGP(x, y, on_rows, kernel, **options), likelihood
-    field = recipe.get("field") or default_field(recipe["num_rows"], x.size(-1), y.shape[:-1])
+    if "num_structural_draws" in recipe:
+        del options["mean"]
+        structural = StructuralGP(x, y, series=recipe["series"], num_draws=recipe["num_structural_draws"], **options)
+        return structural, structural.likelihood
+    num_further = len(recipe["groups"]) + (recipe["series"] is not None and x.size(-1) > 1)
+    field = recipe.get("field") or default_field(recipe["num_rows"], x.size(-1), y.shape[:-1], num_further)
+    options |= {"groups": dict(recipe["groups"]), "outputs": x.size(-1) - 1 if recipe["is_long"] else None}
     model = FieldGP(x, y, None if recipe["has_noise_field"] else on_rows, time=recipe["series"], field=field, **options)
     return model, model.likelihood if noise is None else likelihood
 
@@ -178,7 +184,7 @@ def _sparse_gp(recipe: Recipe, x: Tensor, **_: Tensor | None) -> Built:
         units, batch_shape = column_units(x), batch_of(count)
         smooth, rough = (scaled(matern(nu, units, batch_shape), batch_shape) for nu in SMOOTHNESS)
         kernel = warped(smooth + rough, units, is_regression=True)
-        kernel = kernel if recipe["series"] is None else TimeKernel(kernel, recipe["series"], x.size(-1))
+        kernel = kernel if recipe["series"] is None else TimeKernel(kernel, recipe["series"])
     mean = recipe["mean"] or ConstantMean(batch_shape=batch_of(count))
     model, likelihood = SparseGP(x[: recipe["num_inducing"]].clone(), count, kernel, mean), _gp_likelihood(recipe, True)
     if count == 1 or recipe["likelihood"] != "classes":  # several classes have no likelihood in GPyTorch

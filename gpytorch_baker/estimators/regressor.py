@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .._utils.checks import check_count, check_option
+from .._utils.checks import check_count, check_level, check_option
 from .._utils.seeds import private_generator
 from ..bridge.bridge import at_medians
 from ..draws import held_copy, random_modules
@@ -18,8 +18,9 @@ from ..likelihoods import observation_model
 from ..linalg.moments import Moments
 from ..prediction import Prediction
 from . import joint
-from .arrays import as_exposure, as_numpy, as_weights
+from .arrays import as_exposure, as_numpy, as_weights, is_gap
 from .base import Estimator, checked_targets, cpu_by_default, seed_of
+from .outputs import model_rows, outputs_last
 from .recipes import NAMES, NO_EXPOSURE, has_counts, own_copy
 from .rows import Known, Targets, are_counts
 from .training import Training
@@ -29,6 +30,7 @@ MAX_NOISE_ROWS = 4096
 
 class Regressor(RegressorMixin, Estimator):
     likelihood: Any = "gaussian"
+    _takes_missing_targets = False
     _weight_unit: Any = 1.0  # the sample_weight that counts as one row
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, noise: Any = None, exposure: Any = None) -> Any:
@@ -51,6 +53,7 @@ class Regressor(RegressorMixin, Estimator):
         return targets._replace(weight=weight / self._weight_unit)
 
     def _read_targets(self, x: np.ndarray, y: Any, known: Known, min_rows: int) -> Targets:
+        y, is_missing = _without_missing(y) if self._takes_missing_targets else (y, False)
         y = checked_targets(y, len(x), self, min_rows, multi_output=True)
         if y.dtype.kind in "Mm":
             raise ValueError("y holds dates or durations. Convert it to numbers, in the unit that you want to predict.")
@@ -61,6 +64,10 @@ class Regressor(RegressorMixin, Estimator):
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(x), -1)
         weight, exposure = as_weights(known.sample_weight, len(x)), as_exposure(known.exposure, len(x))
         y, likelihood = _for_likelihood(self.likelihood, y, known.noise is not None)
+        if np.any(is_missing):
+            y, weight = np.where(is_missing, np.nan, y), weight * ~np.all(is_missing, 1)
+            if min_rows > 1 and (unknown := np.flatnonzero(np.isnan(y[weight > 0]).all(0))).size:
+                raise ValueError(f"Column {unknown[0]} of y is all NaN. Leave that target out.")
         if exposure is not None and not has_counts(likelihood):
             raise ValueError(NO_EXPOSURE)
         return Targets(y, weight, likelihood, self._known(known.noise, y.shape), exposure=exposure)
@@ -83,8 +90,10 @@ class Regressor(RegressorMixin, Estimator):
         noise = torch.as_tensor(predictor.noise)
         if (field := predictor.parts.noise_field) is not None:
             with at_medians(field := held_copy(field)):
-                noise = noise + field.noise_at(training.rows.subset(MAX_NOISE_ROWS).x.to(field.noise)).mean(-1).cpu()
+                x = model_rows(training.rows.subset(MAX_NOISE_ROWS).x, predictor.parts).to(field.noise)
+                noise = noise + outputs_last(field.noise_at(x)[None], predictor.parts)[0].mean(0)
         self.noise_ = noise.numpy().squeeze()[()] * self.y_scale_**2 if predictor.parts.is_gaussian else None
+        self.takes_log_ = units.takes_log
 
     @property
     def likelihood_(self) -> Likelihood | None:
@@ -121,14 +130,16 @@ class Regressor(RegressorMixin, Estimator):
             mean = prediction.observed_mean.numpy()
             return (mean, prediction.observed_variance.sqrt().numpy()) if return_std else mean
 
-    def predict_covariance(self, X: Any) -> np.ndarray:
+    def predict_covariance(self, X: Any, *, across_targets: bool = False) -> np.ndarray:
         """The joint covariance of the latent function at the rows of ``X``: ``n x n``, or ``T x n x n``.
 
         Its diagonal is the ``variance`` of :meth:`predict_distribution`.
+
+        :param across_targets: Give that between all pairs of rows and targets: ``n x T x n x T``.
         """
         with cpu_by_default():
-            x = self.numeric_inputs(X)
-            return joint.covariance(self._predictor, x).squeeze(0).numpy()
+            x = self._tensor(X)
+            return joint.covariance(self._predictor, x, across_targets).numpy()
 
     def predict_quantiles(
         self, X: Any, quantiles: Any, *, observed: bool = True, noise: Any = None, exposure: Any = None
@@ -154,8 +165,7 @@ class Regressor(RegressorMixin, Estimator):
         self, X: Any, level: float = 0.95, *, observed: bool = True, noise: Any = None, exposure: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """``(lower, upper)``: the central interval for a new observation, or if not ``observed`` for its mean."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
+        check_level(level)
         ends = self.predict_quantiles(
             X, [(1 - level) / 2, (1 + level) / 2], observed=observed, noise=noise, exposure=exposure
         )
@@ -173,13 +183,13 @@ class Regressor(RegressorMixin, Estimator):
     ) -> np.ndarray:
         """Samples of new observations, ``n x n_samples`` or ``n x T x n_samples``.
 
-        They lie on sample paths. On the neighbour route, and for a kernel without paths, they are joint within blocks
-        of 2,048 rows.
+        They are joint over the rows and the targets, and lie on sample paths. On the neighbour route, and for a kernel
+        without paths, they are joint within blocks of 2,048 rows.
 
         :param observed: If False, leave the noise out, which gives smooth functions.
         """
         with cpu_by_default(), private_generator(seed_of(random_state)):
-            x, count = self.numeric_inputs(X), check_count("n_samples", n_samples)
+            x, count = self._tensor(X), check_count("n_samples", n_samples)
             known = self._test_noise(noise, len(x)), _as_tensor(as_exposure(exposure, len(x)))
             samples = joint.sample(self._predictor, x, count, observed, *known)
         return samples.squeeze(-1).movedim(0, -1).numpy()
@@ -188,6 +198,15 @@ class Regressor(RegressorMixin, Estimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _without_missing(y: Any) -> tuple[Any, Any]:
+    """Several targets with 1 in the place of the missing ones, and where those are."""
+    if y is None or np.asarray(y).ndim != 2 or np.asarray(y).shape[1] < 2:
+        return y, False
+    values = np.asarray(y)
+    is_missing = np.frompyfunc(is_gap, 1, 1)(values).astype(bool) if values.dtype == object else values != values
+    return (np.where(is_missing, 1, values) if is_missing.any() else y), is_missing
 
 
 def _as_tensor(values: np.ndarray | None) -> Tensor | None:

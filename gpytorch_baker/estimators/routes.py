@@ -24,6 +24,7 @@ from ..models import LowRankGP
 from ..models.field_gp import MAX_DRAWS, default_draws, default_sizes
 from ..training import fit
 from ..training.descent import Callback, Descent, Schedule
+from .outputs import is_long, long_rows
 from .recipes import Parts, Recipe
 from .rows import Rows
 from .training import Checkpoint, Options, Training, negative_elbo, warn_of_max_steps
@@ -34,7 +35,7 @@ LEARNING_RATE, NATURAL_STEP, BATCH_SIZE, STREAMING_STEPS = 0.1, 0.3, 512, 100
 
 def _on_blocks(parts: Parts, rows: Rows, options: Options, start: bool, callback: Callback) -> None:
     """The fitted model is a plain regression, also on sites."""
-    model, rows = parts.model, rows.to(parts.like.device)
+    model, rows = parts.model, as_modelled(rows, is_long(parts)).to(parts.like.device)
     if rows.is_gaussian:
         y, noise, model.weights = rows.gaussian_observations()
         model.likelihood = parts.likelihood if noise is None else fixed_noise(noise)
@@ -131,6 +132,7 @@ def _adam(parameters: Any, schedule: Schedule) -> Optimizer:
 
 
 def _exact_draws(rows: Rows, is_default: bool) -> int:
+    rows = as_modelled(rows, rows.has_missing_targets)
     return min(default_draws(rows.size), CLASS_DRAWS if rows.num_classes else MAX_DRAWS) if is_default else MAX_DRAWS
 
 
@@ -155,11 +157,18 @@ ROUTES = {
     "streaming": Route("low_rank_gp", _streaming, lambda *_: 16),  # from the weights of the features
     "variational": Route("sparse_gp", _variational, lambda *_: 16),  # from inducing points
 }
+GROUP_ROUTES = ("auto", "dense", "neighbors")  # whose default regression model takes groups and missing targets
 
 
 def choose_route(option: Any, rows: Rows, kernel: Kernel | None) -> str:
     """:param kernel: The user's."""
     route = check_option("route", option, ("auto", *ROUTES))
+    if rows.has_missing_targets and not (kernel is None and rows.noise is None and route in GROUP_ROUTES):
+        raise ValueError(
+            "y contains NaN, which needs the default kernel, no noise=, and the dense or the neighbours route. Leave "
+            "those options out, or drop the rows with a missing target."
+        )
+    rows = as_modelled(rows, rows.has_missing_targets)
     with torch.no_grad():
         has_features = route == "streaming" if kernel is None else features_of(kernel(rows.x[:2])) is not None
     can_stream = has_features and rows.is_gaussian and rows.num_outputs == 1
@@ -175,13 +184,24 @@ def choose_route(option: Any, rows: Rows, kernel: Kernel | None) -> str:
     return "streaming" if can_stream else "neighbors"
 
 
+def as_modelled(rows: Rows, is_long: bool) -> Rows:
+    """In the long layout there is a row for each value that was observed."""
+    if not is_long:
+        return rows
+    known = ~rows.y.isnan()
+    each = rows.take(known.nonzero()[:, 0])
+    return each._replace(x=long_rows(rows.x, rows.num_outputs)[known.flatten()], y=rows.y[known].unsqueeze(-1))
+
+
 def sizes_of(rows: Rows, route: str) -> dict[str, int]:
     """The keywords of a ``NearestNeighborGP``."""
+    rows = as_modelled(rows, rows.has_missing_targets)
     return default_sizes(rows.x.size(-1), rows.num_outputs) | {"max_exact_rows": rows.size * (route == "dense")}
 
 
 def parts_on(recipe: Recipe, rows: Rows) -> Parts:
     """Observations that are not Gaussian become sites in training. Until then, others stand in for those."""
+    rows = as_modelled(rows, bool(recipe.get("is_long")))
     if rows.is_gaussian:
         y, noise, weights = rows.gaussian_observations()
     else:
@@ -209,7 +229,7 @@ class GPTraining(Training):
 
     def needs_calibration(self, kl_weight: float) -> bool:
         """If it tempers the KL or most rows' likelihood, or sets each class against the rest."""
-        if not (self.rows.is_gaussian or self.rows.num_classes):  # there is no correction for other noise
+        if not (self.rows.is_gaussian or self.rows.num_classes) or is_long(self.parts):  # these have no correction
             return False
         is_against_rest = self.route == "variational" and self.rows.num_classes > 2
         return kl_weight < 1 or bool(self.rows.weight.median() < 0.5) or is_against_rest

@@ -16,7 +16,8 @@ from .._utils.source import Source
 from ..initialization.targets import is_regression
 from ..likelihoods.propagation import first_sites
 from ..models.field_gp import MIN_NOISE
-from .encoding import CALENDAR, Encoding, Table, learn_encoding
+from .dates import is_regular
+from .encoding import Encoding, Table, learn_encoding
 from .recipes import GAUSSIAN, has_counts, other_likelihood
 from .units import MAX_SIGMAS, Units, has_outliers
 
@@ -50,10 +51,15 @@ class Targets(NamedTuple):
 
 
 class Time(NamedTuple):
-    """The feature that is time, and the periods of the calendar in its units if it is a date."""
+    """The feature that is time.
+
+    :param dates: For dates, as in a ``Series``.
+    :param is_series: Whether no other feature varies, and the times are dates or evenly spaced.
+    """
 
     feature: int
-    usual_periods: tuple[float, ...]
+    dates: tuple[float, float] | None
+    is_series: bool
 
 
 class Rows(NamedTuple):
@@ -107,6 +113,10 @@ class Rows(NamedTuple):
     def is_gaussian(self) -> bool:
         return self.likelihood in GAUSSIAN
 
+    @property
+    def has_missing_targets(self) -> bool:
+        return bool(self.y.isnan().any())
+
     def gaussian_observations(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The targets, the known noise and the weights, as an exact GP takes them: with several targets as a batch."""
         noise = None if self.noise is None else self.noise.mT.squeeze(0)
@@ -119,7 +129,9 @@ class Rows(NamedTuple):
         return first_sites(other_likelihood(self.likelihood), self.y[:, 0], self.weight, 1, self.offset)[1]
 
     def log_max_rate(self) -> Tensor:
-        """The largest latent value that one of these counts suggests."""
+        """The largest latent value that one of these counts suggests, or the largest of these logarithms."""
+        if self.units is not None and self.units.takes_log:
+            return self.y.max() * self.units.scale[0] + self.units.center[0]
         logs = self.y[:, 0].log()
         return (logs if self.offset is None else logs - self.offset).max().clamp_min(0)
 
@@ -200,6 +212,7 @@ def training_rows(
         units = units if exposure is None else units._replace(exposure=float(np.exp(np.log(exposure).mean())))
     values, offset = torch.from_numpy(y), None
     if units is not None:
+        values = values.log() if units.takes_log else values
         values = (values - torch.from_numpy(units.center)) / torch.from_numpy(units.scale)
         values = values.clamp(-MAX_SIGMAS, MAX_SIGMAS) if likelihood in GAUSSIAN else values
         noise = None if noise is None else (noise / units.scale**2).clip(MIN_NOISE)
@@ -207,9 +220,9 @@ def training_rows(
     features, encoding, time = torch.from_numpy(x), None, None
     if table is not None:
         table = table._replace(has_log_link=has_counts(likelihood))
-        rates = values if exposure is None else values / torch.from_numpy(exposure).unsqueeze(-1)
+        rates = values.nan_to_num() if exposure is None else values / torch.from_numpy(exposure).unsqueeze(-1)
         encoding, features = learn_encoding(x, _plain_targets(rates, num_classes, likelihood), weight, group, table)
-        time = _time(encoding, table)
+        time = _time(encoding, table, features)
     arrays = (weight, group, np.arange(len(y), dtype=np.int64), noise, offset)
     parts: list[Any] = [None if array is None else torch.from_numpy(array) for array in arrays]
     return Rows(features, values, *parts, num_classes, likelihood, encoding, units, time)  # type: ignore[call-arg]
@@ -219,12 +232,16 @@ def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likeliho
     if likelihood not in GAUSSIAN:  # only one with a location and a scale can take the targets in other units
         has_scale = is_regression(torch.from_numpy(y), other_likelihood(likelihood))
         return Units.of_outlying_targets(y, weight) if has_scale else Units(np.zeros(1), np.ones(1))
-    if noise is None and has_outliers(y[weight >= np.median(weight) / 100]).any():
+    if noise is None and has_outliers(_filled(y)[weight >= np.median(weight) / 100]).any():
         warn(
             "A few extreme targets will dominate the fit. Drop them, give their noise=, take a logarithm of y, or use "
             'a BaKerGPRegressor with likelihood="student_t".'
         )
     return Units.of_targets(y, weight, noise)
+
+
+def _filled(y: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(y), np.nanmedian(y, 0), y)
 
 
 def _plain_targets(y: Tensor, num_classes: int, likelihood: Any) -> np.ndarray:
@@ -234,14 +251,17 @@ def _plain_targets(y: Tensor, num_classes: int, likelihood: Any) -> np.ndarray:
     return y.numpy() if likelihood in GAUSSIAN else stats.rankdata(y.numpy(), axis=0) / len(y)
 
 
-def _time(encoding: Encoding, table: Table) -> Time | None:
-    """The first column of dates, or else the only column, if it has numbers."""
-    used = [j for j in encoding.source.unique().tolist() if table.columns[j].kind]
-    dates = [j for j in used if table.columns[j].is_date]
-    if not dates and (len(used) != 1 or used[0] not in encoding.plain):
+def _time(encoding: Encoding, table: Table, features: Tensor) -> Time | None:
+    """The first column of dates, or else the only column that varies, if it has numbers."""
+    varying = encoding.source[(features != features[0]).any(0)].unique().tolist()
+    dates = [j for j in varying if table.columns[j].is_date]
+    if not dates and (len(varying) != 1 or varying[0] not in encoding.plain):
         return None
-    feature = encoding.source.tolist().index((dates or used)[0])
-    return Time(feature, tuple(period / encoding.units.scale[feature] for period in CALENDAR if dates))
+    feature, (center, scale) = encoding.source.tolist().index((dates or varying)[0]), encoding.units[:2]
+    is_series = (
+        len(varying) == 1 and not encoding.has_gaps and (bool(dates) or is_regular(features[:, feature].numpy()))
+    )
+    return Time(feature, (float(center[feature]), float(scale[feature])) if dates else None, is_series)
 
 
 def merge(x: np.ndarray, y: np.ndarray, weight: np.ndarray, *others: np.ndarray | None) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ from ..posteriors import NeighborPosterior
 from ..posteriors.exact import MAX_DENSE_SIZE
 from ..prediction import Prediction
 from . import storage
-from .outputs import Outputs, outputs_of
+from .outputs import Outputs, model_rows, outputs_of
 from .predictor import Predictor
 
 
@@ -82,7 +82,7 @@ class FrozenEstimator(nn.Module):
         if inputs is not None:
             columns = torch.arange(x.size(-1))
             has_gaps = torch.isin(columns, torch.tensor(inputs.has_gaps, dtype=torch.long)) | (not is_traced(x))
-            is_fine = is_fine | (x.isnan() & has_gaps) | ~torch.isin(columns, inputs.source)
+            is_fine = is_fine | (x.isnan() & has_gaps) | ~torch.isin(columns, inputs.source[~inputs.is_code])
         return is_fine.flatten(1).all(1).cpu()
 
     def _outputs(self, x: Tensor, exposure: Tensor | None) -> Any:
@@ -91,7 +91,9 @@ class FrozenEstimator(nn.Module):
 
         def run(rows: Tensor) -> Outputs:
             rows = rows.to(like) if rows.is_floating_point() else rows.to(like.device)
-            own = frozen._prediction(as_inputs(frozen._model, rows, "x"), frozen.likelihood)
+            own = frozen._prediction(
+                as_inputs(frozen._model, model_rows(rows, predictor.parts), "x"), frozen.likelihood
+            )
             return outputs_of(own, predictor.parts)
 
         prediction = Prediction(predictor.observations(predictor.outputs(x, run), exposure=exposure))

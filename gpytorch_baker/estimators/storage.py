@@ -22,10 +22,11 @@ from ..nn.backbone import Backbone
 from ..prediction import NoveltyScore
 from ..prediction.distances import Distances
 from .calibration import Correction
-from .categories import Levels
+from .categories import Codes, Levels
 from .columns import Column
 from .continuing import Observed
-from .encoding import Encoding, IsMissing, Months, Phases
+from .dates import Clock, Months, Phases
+from .encoding import Encoding, IsMissing, Sphere
 from .new_rows import NewRows
 from .predictor import Draws, Predictor
 from .recipes import Parts
@@ -33,6 +34,8 @@ from .support import Support
 from .units import Units
 
 RECORDS: dict[str, type] = {
+    "Clock": Clock,
+    "Codes": Codes,
     "Column": Column,
     "Correction": Correction,
     "Draws": Draws,
@@ -47,6 +50,7 @@ RECORDS: dict[str, type] = {
     "Predictor": Predictor,
     "Season": Season,
     "Series": Series,
+    "Sphere": Sphere,
     "Support": Support,
     "Units": Units,
 }

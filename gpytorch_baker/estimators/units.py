@@ -7,11 +7,11 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from .._utils.outliers import ODD_FACTOR, usual_range
 from .._utils.rounding import is_constant
 
 EPS = np.finfo(float).eps
 MIN_ROWS_FOR_OUTLIERS = 25
-ODD_FACTOR, FEW_VALUES = 10, 20  # among few values wide gaps are common: with so many, the factor is doubled
 MAX_SIGMAS = 1e6  # standardized values are clipped here, so that their squares cannot overflow
 
 
@@ -22,6 +22,7 @@ class Units(NamedTuple):
     :param usual: ``3 x d``: for each column the ends of its :func:`usual_range`, or infinity where it has no odd
         values, and half that range. Odd values are first moved close to those ends.
     :param exposure: For counts, the exposure at which the model's latent function is the logarithm of their mean.
+    :param takes_log: For a series, whether the values are the logarithms of its targets.
     """
 
     center: np.ndarray
@@ -29,6 +30,7 @@ class Units(NamedTuple):
     heavy_tailed: np.ndarray | bool = False
     usual: np.ndarray | None = None
     exposure: float = 1.0
+    takes_log: bool = False
 
     @classmethod
     def of_inputs(cls, x: np.ndarray, weight: np.ndarray, eps: np.ndarray, prefers_logs: bool = False) -> "Units":
@@ -59,6 +61,9 @@ class Units(NamedTuple):
         if noise is not None:
             noise, limit = noise.max(1), 100 * np.median(noise.max(1))
             weight = weight * np.divide(limit, noise, out=np.ones_like(noise), where=noise > limit)
+        if np.isnan(y).any():
+            each = (cls.of_targets(own[~np.isnan(own), None], weight[~np.isnan(own)], None)[:2] for own in y.T)
+            return cls(*map(np.concatenate, zip(*each, strict=True)))
         center, scale = _moments(y, weight)
         return cls(center, np.where(_varies(y) & (scale > 0), scale, 1e-8 * np.maximum(abs(center), 1)))
 
@@ -67,6 +72,14 @@ class Units(NamedTuple):
         """For heavy-tailed noise: from targets that are clipped to their 10th and 90th percentiles, if those differ."""
         clipped = y.clip(*np.quantile(y, [0.1, 0.9], 0))
         return cls.of_targets(clipped if _varies(clipped).all() else y, weight, None)
+
+    def fixed(self, columns: np.ndarray, center: Any, scale: Any) -> "Units":
+        """With these ``columns``, a mask, only centred and scaled, and by these numbers."""
+        units = Units(*(part if part is None else np.copy(part) for part in self[:4]))  # type: ignore[arg-type]
+        units.center[columns], units.scale[columns], units.heavy_tailed[columns] = center, scale, False  # type: ignore[index]
+        if units.usual is not None:
+            units.usual[:2, columns] = [[-np.inf], [np.inf]]
+        return units
 
     def offset(self, exposure: np.ndarray | None, count: int) -> np.ndarray | None:
         """What is added to the latent values of ``count`` rows with these exposures, which are 1 by default."""
@@ -82,25 +95,6 @@ class Units(NamedTuple):
         size = torch.where(z < 0, -z, z) / 3  # onnxruntime has no asinh in float64
         compressed = 3 * (size + (size * size + 1).sqrt()).log()
         return torch.where(torch.tensor(self.heavy_tailed), torch.where(z < 0, -compressed, compressed), z)
-
-
-def usual_range(values: np.ndarray) -> tuple[float, float]:
-    """The least and the largest value that is not odd, as a code for "missing" or a slip of the decimal point is.
-
-    Values are odd beyond a gap that multiplies the distance from their median by ``ODD_FACTOR``, if most distinct
-    values and most rows lie within it.
-
-    >>> usual_range(np.array([-999.0, 1, 2, 3, 5, -999]))
-    (1.0, 5.0)
-    """
-    distinct, counts = np.unique(values, return_counts=True)
-    distances = abs(distinct - distinct[len(distinct) // 2])
-    order = distances.argsort()
-    holds_most = (2 * counts[order].cumsum() > len(values)) & (2 * np.arange(1, len(order) + 1) > len(order))
-    factors = ODD_FACTOR * (1 + FEW_VALUES / np.arange(1, len(order)))
-    is_gap = np.append(distances[order[1:]] / factors > distances[order[:-1]], True)
-    kept = distinct[order[: (holds_most & is_gap).argmax() + 1]]
-    return float(kept.min()), float(kept.max())
 
 
 def _drawn_in(values: Tensor, usual: np.ndarray | None) -> Tensor:

@@ -3,6 +3,7 @@ from typing import Any
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
@@ -122,3 +123,15 @@ class FeaturePredictionStrategy(DefaultPredictionStrategy):
         weights = condition(covariance.left, residual, DiagLinearOperator(noise), self.weights)
         strategy._keep(weights, needs_graph=any(tensor.requires_grad for tensor in (*inputs, targets)))
         return strategy
+
+
+class ExplicitKernel(Kernel):
+    """:math:`k(x, y) = \\Phi(x)^T \\Phi(y)`, for a few features that have no frequencies."""
+
+    def features(self, x: Tensor) -> Tensor:
+        """Of the active columns, ``... x n x F``."""
+        raise NotImplementedError
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | FeatureOperator:
+        factors = [self.features(x) for x in ((x1,) if x1 is x2 else (x1, x2))]
+        return (factors[0] * factors[-1]).sum(-1) if diag else FeatureOperator(*factors)

@@ -1,5 +1,6 @@
 """Stock kernels whose hyperparameters are learned as logarithms, under the priors of the default models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,10 +34,18 @@ def scaled(kernel: Kernel, batch_shape: torch.Size, variance: Tensor | float = 1
     return scale
 
 
-def matern(nu: float, units: Tensor, batch_shape: torch.Size, is_regression: bool = True) -> Kernel:
-    """With a lengthscale for each column of these ``units``."""
-    constraint = Positive(torch.exp, torch.log)
-    kernel = MaternKernel(nu, ard_num_dims=units.size(-1), batch_shape=batch_shape, lengthscale_constraint=constraint)
+def matern(
+    nu: float, units: Tensor, batch_shape: torch.Size, is_regression: bool = True, columns: Sequence[int] | None = None
+) -> Kernel:
+    """With a lengthscale for each column of these ``units``, or for some ``columns`` of them."""
+    columns = None if columns is None or len(columns) == units.size(-1) else list(columns)
+    units, options = (
+        units if columns is None else units[:, columns],
+        {"batch_shape": batch_shape, "active_dims": columns},
+    )
+    kernel = MaternKernel(
+        nu, ard_num_dims=units.size(-1), lengthscale_constraint=Positive(torch.exp, torch.log), **options
+    )
     return with_lengthscale_prior(kernel, units, is_regression)
 
 
@@ -81,7 +90,7 @@ def scale_rare_columns(kernel: Kernel, center: Tensor, units: Tensor) -> Tensor:
     """
     warps = [part for part in kernel.modules() if isinstance(part, WarpedBaKerKernel)]
     stand_in = location_and_spread(center)[1]  # the spread that a constant column gets
-    factor = torch.where(warps[0].spread == stand_in, units / stand_in, 1)
+    factor = torch.where(warps[0].spread == stand_in, units / stand_in, 1) if warps else torch.ones_like(units)
     for warp in warps:
         warp.spread = warp.spread * factor
     return factor

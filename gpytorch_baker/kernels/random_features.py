@@ -18,10 +18,14 @@ from ..linalg.dense import join
 from ..linalg.fourier import fourier_features, waves
 from ..linalg.kernel_matrices import active_columns, evaluate_kernel, features_of
 from .expected_baker_kernel import ExpectedBaKerKernel
+from .groups import GroupKernel
+from .structural import CycleKernel, IncrementKernel
 from .wrapper_kernel import is_wrapper
 
 NUM_FREQUENCIES = 512
 SMALLEST_TAIL = 1e-10
+CODE_LENGTHSCALE = 1e-4
+INCREMENT_FREQUENCIES = (1e-6, 1e6)
 
 
 class NoFeaturesError(TypeError):
@@ -77,12 +81,22 @@ class RandomFeatures:
             return features * log_amplitude.exp().repeat_interleave(kernel.num_outputs_per_input(x, x), -2)
         if inherits(kernel, ExpectedBaKerKernel, "forward"):
             return self._expected(kernel._centered(x))
+        if isinstance(kernel, IncrementKernel):
+            return self._increments(kernel.scaled(x.double())).to(x.dtype)
         return self._stationary(x)
 
     def _stationary(self, x: Tensor) -> Tensor:
         kernel: Any = self.kernel
         if inherits(kernel, kernels.ConstantKernel, "forward"):
             return kernel.constant.sqrt().unsqueeze(-1) * torch.ones_like(x[..., :1])
+        if inherits(kernel, GroupKernel, "forward"):  # waves so short that any two codes are unrelated
+            return self._isotropic(x.double() / CODE_LENGTHSCALE, math.inf).to(x.dtype)
+        if inherits(kernel, CycleKernel, "forward"):  # a Matern kernel on the circle, less its mean there
+            circle = kernel.stationary_inputs(torch.linspace(0, kernel.period, NUM_FREQUENCIES + 1).to(x)[1:, None])
+            own, each = (
+                self._isotropic(u / (2 * kernel.smoothness), 0.5) for u in (kernel.stationary_inputs(x), circle)
+            )
+            return (own - each.mean(0)) / (1 - kernel.offset) ** 0.5
         if inherits(kernel, kernels.CosineKernel, "forward") and x.size(-1) == 1:
             return waves(math.pi * x / kernel.period_length, 1.0)
         if inherits(kernel, kernels.PeriodicKernel, "forward"):  # an RBF kernel on a circle for each column
@@ -125,6 +139,14 @@ class RandomFeatures:
 
         frequencies, weights = self._once(draw, x)
         return waves(x @ frequencies, weights)
+
+    def _increments(self, t: Tensor) -> Tensor:
+        """Waves less their values at the origin, with frequencies that are uniform in their logarithm."""
+        low, high = np.log(INCREMENT_FREQUENCIES)
+        (strata,) = self._once(lambda g: (np.arange(NUM_FREQUENCIES) + g.random(NUM_FREQUENCIES),), t)
+        frequencies = (low + (width := (high - low) / NUM_FREQUENCIES) * strata).exp()
+        weights = (self.kernel.spectral_density(frequencies) * frequencies * width).sqrt()  # type: ignore[operator]
+        return waves(t * frequencies, weights) - waves(0 * frequencies, weights)
 
     def _mixture(self, x: Tensor) -> Tensor:
         """GPyTorch's spectral mixture is a product over the columns, so each column takes a component of its own."""

@@ -1,14 +1,12 @@
-"""Kernels on time: the spectral kernel of one season, a linear trend, and the growth of another kernel."""
+"""Kernels on time: the spectral kernel of one season, and the growth of another kernel."""
 
 import math
-from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._utils.parameters import location_and_spread, set_constrained
-from ..linalg.operators import FeatureOperator
 from ..linalg.seasons import Season
 from .baker_kernel import BaKerKernel
 from .spectral_kernel import FIRST_LINE_SCALE, LINE_WIDTH
@@ -40,25 +38,6 @@ class SeasonalKernel(BaKerKernel):
         self.bridge.concentrate(self.num_pairs, FIRST_LINE_SCALE)
         variances = torch.from_numpy(self.season.variances)
         set_constrained(self, "amplitudes", variances.clamp_min(1e-4 * variances.max() + 1e-30).log())
-
-
-class TrendKernel(Kernel):
-    r""":math:`k(x, x') = t \, t'`, for the time :math:`t` in ``column``, from ``center`` and in units of ``unit``.
-
-    >>> TrendKernel(0, center=2000.0, unit=10.0)(torch.tensor([[2020.0]])).to_dense()
-    tensor([[4.]])
-    """
-
-    def __init__(self, column: int, center: float = 0.0, unit: float = 1.0) -> None:
-        super().__init__(active_dims=[column])
-        self.center, self.unit = center, unit
-
-    def features(self, t: Tensor) -> Tensor:
-        return (t - self.center) / self.unit
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | FeatureOperator:
-        factors = [self.features(t) for t in ((x1,) if x1 is x2 else (x1, x2))]
-        return (factors[0] * factors[-1]).sum(-1) if diag else FeatureOperator(*factors)
 
 
 class GrowingKernel(WrapperKernel):

@@ -7,7 +7,7 @@ Fields, maps and scales go into :math:`z_j` and :math:`g_j`. So they run once fo
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpytorch
 import torch
@@ -27,28 +27,30 @@ from .._utils.protocols import inherits
 from ..linalg.kernel_matrices import Matrix, active_columns, dense_float64, evaluate_kernel, features_of
 from ..linalg.matern import matern_matrix
 from .bridged_kernel import BridgedKernel
-from .feature_kernel import FeatureKernel
+from .feature_kernel import ExplicitKernel, FeatureKernel
+from .groups import GroupKernel, same_codes
 from .matern import MaternKernel, scaled_inputs
-from .seasonal import TrendKernel
 from .wrapper_kernel import is_wrapper
 
-FEATURE_KERNELS = (FeatureKernel, TrendKernel, LinearKernel, RFFKernel, SpectralDeltaKernel)
+FEATURE_KERNELS = (FeatureKernel, ExplicitKernel, LinearKernel, RFFKernel, SpectralDeltaKernel)
 
 
 class Term(NamedTuple):
     """One term at ``n`` rows.
 
     :param base: :math:`k_j`: the smoothness of a Matern kernel, or any other kernel, or a function of the points that
-        gives their covariance. None stands for 1, and makes the term *global*: it has finitely many features.
+        gives their covariance. None stands for 1.
     :param points: :math:`z_j`, ``... x n x e``
     :param log_amplitude: :math:`g_j`, ``... x n x 1``
     :param features: :math:`\\phi_j`, ``... x n x F``. None stands for 1.
+    :param codes: ``... x n x c``. The term is 0 between rows whose codes differ.
     """
 
     base: float | Kernel | Callable[[Tensor], Matrix] | None
     points: Tensor
     log_amplitude: Tensor
     features: Tensor | None = None
+    codes: Tensor | None = None
 
     @classmethod
     def of(cls, base: float | Kernel | Callable[[Tensor], Matrix], points: Tensor) -> "Term":
@@ -60,29 +62,46 @@ class Term(NamedTuple):
         return cls(None, zeros, zeros, features.double())
 
     def times(self, log_amplitude: Tensor) -> "Term":
-        return Term(self.base, self.points, self.log_amplitude + log_amplitude, self.features)
+        return self._replace(log_amplitude=self.log_amplitude + log_amplitude)
 
     def map(self, function: Callable[..., Tensor], *others: "Term") -> "Term":
         """Apply ``function`` to each tensor of this term, with those of the ``others`` as further arguments."""
         columns = zip(self[1:], *(other[1:] for other in others), strict=True)
         return Term(self.base, *(None if parts[0] is None else function(*parts) for parts in columns))  # type: ignore[arg-type]
 
+    def product(self, other: "Term") -> "Term | None":
+        """None unless the two have different factors."""
+        pairs = [(getattr(self, name), getattr(other, name)) for name in ("base", "features", "codes")]
+        if any(own is not None and theirs is not None for own, theirs in pairs):
+            return None
+        base, features, codes = (theirs if own is None else own for own, theirs in pairs)
+        points = other.points if self.base is None else self.points
+        return Term(base, points, self.log_amplitude + other.log_amplitude, features, codes)
+
+    @property
+    def is_global(self) -> bool:
+        """Whether it has finitely many features."""
+        return self.base is None and self.codes is None
+
     def scaled_features(self) -> Tensor:
-        assert self.features is not None
-        return self.features * self.log_amplitude.exp()
+        return self.log_amplitude.exp() if self.features is None else self.features * self.log_amplitude.exp()
 
     def matrix(self, other: "Term") -> Tensor:
         if self.base is None:
             own = self.scaled_features()
-            return own @ (own if other is self else other.scaled_features()).mT
-        if isinstance(self.base, float):
+            matrix = own @ (own if other is self else other.scaled_features()).mT
+        elif isinstance(self.base, float):
             matrix = matern_matrix(self.base, self.points, other.points, self.log_amplitude, other.log_amplitude)
         else:
             is_kernel = isinstance(self.base, Kernel)
             base = evaluate_kernel(self.base, self.points, other.points) if is_kernel else self.base(self.points)
             matrix = dense_float64(base) * self.log_amplitude.exp() * other.log_amplitude.exp().mT
+        if self.base is not None and self.features is not None and other.features is not None:
+            matrix = matrix * (self.features @ other.features.mT)
         return (
-            matrix if self.features is None or other.features is None else matrix * (self.features @ other.features.mT)
+            matrix
+            if self.codes is None or other.codes is None
+            else matrix.where(same_codes(self.codes, other.codes), 0)
         )
 
     def variance(self) -> Tensor:
@@ -127,10 +146,13 @@ def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:
         return [Term.of_features(kernel.constant.sqrt().unsqueeze(-1) * torch.ones_like(x[..., :1]))]
     if isinstance(kernel, FEATURE_KERNELS) and (features := features_of(evaluate_kernel(kernel, x, x))) is not None:
         return [Term.of_features(features)]
-    if inherits(kernel, ProductKernel, "forward") and len(kernel.kernels) == 2:
-        factors = sorted((term for part in kernel.kernels for term in terms_of(part, x)), key=lambda t: t.base is None)
-        if len(factors) == 2 and factors[0].features is None and factors[1].base is None:
-            return [factors[0]._replace(features=factors[1].features).times(factors[1].log_amplitude)]
+    if inherits(kernel, GroupKernel, "forward"):
+        zeros = x.new_zeros(*x.shape[:-1], 1, dtype=torch.float64)
+        return [Term(None, zeros, zeros, codes=x.detach())]
+    if inherits(kernel, ProductKernel, "forward"):
+        factors: Any = [term for part in kernel.kernels for term in terms_of(part, x)]
+        if len(factors) == len(kernel.kernels) and (term := functools.reduce(lambda a, b: a and a.product(b), factors)):
+            return [term]
     return [Term.of(kernel, x)]
 
 

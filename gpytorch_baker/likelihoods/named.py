@@ -9,6 +9,7 @@ from torch import Tensor, distributions, nn
 
 from .._utils.host import OneDimensionalLikelihood
 from ..linalg.moments import Moments
+from .damping import Damping
 from .observations import ObservationModel, register_observation_model
 
 MIN_DEGREES_OF_FREEDOM = 2.1  # so that the variance is finite
@@ -67,33 +68,17 @@ class Counts(ObservationModel):
 
 
 class DampedCounts(Counts):
-    r"""Counts whose log mean is :math:`f` up to a ``bound`` :math:`c`, and :math:`c + s (f - c)` beyond it.
-
-    The mean of :math:`e^f` comes from the far tail of :math:`f`, where no data support a Normal. So where :math:`f` is
-    uncertain, it would be absurd. With :math:`s = (1 + \mathrm{Var} f)^{-1/2}`, a well-known :math:`f` is left alone,
-    and the log mean's tail never has a deviation above 1.
-
-    :param bound: ``n x 1``. Where the mean of :math:`f` is larger, that takes its place.
-    """
+    """Counts whose log mean is the latent value under a :class:`~gpytorch_baker.likelihoods.damping.Damping`."""
 
     def __init__(self, likelihood: Poisson, latent: Moments, bound: Tensor) -> None:
         super().__init__(likelihood, latent)
-        center = latent.mean.mean(0)
-        variance = (latent.variance + (latent.mean - center) * (latent.mean - center)).mean(0)
-        self.bound, self.slope = torch.maximum(bound, center), 1 / (1 + variance).sqrt()
+        self.damping = Damping.of(latent, bound)
 
     def conditional(self, f: Tensor) -> Any:
-        return super().conditional(torch.minimum(f, self.bound + self.slope * (f - self.bound)))
+        return super().conditional(self.damping(f))
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        stddev, gap = (self.latent.variance + 1e-30).sqrt(), self.latent.mean - self.bound
-
-        def of_side(power: int, slope: Tensor | float, sign: int) -> Tensor:
-            rate = power * slope
-            share = torch.special.log_ndtr(sign * (gap / stddev + rate * stddev))
-            return (power * self.bound + rate * (gap + rate * self.latent.variance / 2) + share).exp()
-
-        first, second = (of_side(power, 1.0, -1) + of_side(power, self.slope, 1) for power in (1, 2))
+        first, second = self.damping.moments(self.latent)
         return first, first + self.likelihood.dispersion * second + (second - first * first).clamp_min(0)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..linalg.moments import Moments
+from ..linalg.moments import Moments, symmetric_root
 from .observations import ObservationModel
 from .quadrature import normal_mixture_quantile
 
@@ -94,11 +94,13 @@ class ShapedNoise(ObservationModel):
     """Observations around the latent mean, whose errors have a :class:`NoiseShape` and a mean of zero.
 
     :param noise: The variances of the Gaussian noise that the shape replaces: ``K x ... x n x T``, or less.
+    :param correlation: That of a Gaussian copula between the errors of the targets, ``T x T``. Default: none.
     """
 
     export_obstacle = None
 
-    def __init__(self, shape: NoiseShape, latent: Moments, noise: Tensor) -> None:
+    def __init__(self, shape: NoiseShape, latent: Moments, noise: Tensor, correlation: Tensor | None = None) -> None:
+        self.correlation = correlation
         self.shape, self.latent, self.noise = shape, latent, noise.expand_as(latent.mean)
         (means, self.variances), self.weights = shape.components(latent.variance, self.noise), shape.weights.to(noise)
         self.offsets = means - (self.weights * means).sum(-1, keepdim=True)
@@ -106,7 +108,14 @@ class ShapedNoise(ObservationModel):
     def log_prob(self, y: Tensor) -> Tensor:
         errors = (self.as_outputs("y", y) - self.latent.mean).unsqueeze(-1) - self.offsets
         each = self.weights.log() - (errors.square() / self.variances + (2 * math.pi * self.variances).log()) / 2
-        return each.logsumexp(-1).sum(-1)
+        if self.correlation is None:
+            return each.logsumexp(-1).sum(-1)
+        below, above = (
+            (self.weights * torch.special.ndtr(s * errors / self.variances.sqrt())).sum(-1) for s in (1, -1)
+        )
+        scores = torch.special.ndtri(below.minimum(above).clamp_min(1e-300)) * (above - below).sign()
+        coupling = ((scores @ torch.linalg.inv(self.correlation) - scores) * scores).sum(-1) + self.correlation.logdet()
+        return each.logsumexp(-1).sum(-1) - coupling / 2
 
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.latent.mean, (self.weights * (self.variances + self.offsets * self.offsets)).sum(-1)
@@ -120,16 +129,23 @@ class ShapedNoise(ObservationModel):
         return normal_mixture_quantile(means, variances, probability, weights / len(self.latent.mean))
 
     def sample(self, f: Tensor) -> Tensor:
-        """A Gaussian error, with that of ``f`` in it, is moved and scaled to a random component."""
-        mean, variance, _ = self.latent
-        error = (f - mean + self.noise.sqrt() * torch.randn_like(f)) / (variance + self.noise).sqrt()
-        bounds = self.weights.cumsum(-1)[..., :-1]
-        chosen = (torch.special.ndtr(torch.randn_like(f)).unsqueeze(-1) > bounds).sum(-1, keepdim=True)
-        each = self.offsets + self.variances.sqrt() * error.unsqueeze(-1)
-        return (mean + each.gather(-1, chosen)[..., 0]).squeeze(-1)
+        """A Gaussian error, with that of ``f`` in it, is moved to the same quantile of the shape."""
+        (mean, variance, _), white = self.latent, torch.randn_like(f)
+        white = white if self.correlation is None else white @ symmetric_root(self.correlation)
+        score = (f - mean + self.noise.sqrt() * white) / (variance + self.noise).sqrt()
+        sign = -score.sign().unsqueeze(-1)  # the lower tail of the CDF is the accurate one
+        parts = torch.broadcast_tensors(sign * self.offsets, self.variances, self.weights)
+        means, variances, weights = (part.movedim(-1, 0) for part in parts)
+        found = normal_mixture_quantile(means, variances, torch.special.ndtr(-score.abs()), weights)
+        return (mean + sign[..., 0] * found).squeeze(-1)
 
     def under(self, draws: Tensor) -> ObservationModel:
-        return ShapedNoise(self.shape, Moments(self.latent.mean[draws], self.latent.variance[draws]), self.noise[draws])
+        return ShapedNoise(
+            self.shape,
+            Moments(self.latent.mean[draws], self.latent.variance[draws]),
+            self.noise[draws],
+            self.correlation,
+        )
 
 
 def _best(error: np.ndarray, stddev: np.ndarray, weight: np.ndarray) -> np.ndarray:

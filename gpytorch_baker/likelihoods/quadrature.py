@@ -63,13 +63,15 @@ def mixture_grid(means: Tensor, stddevs: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def normal_mixture_quantile(
-    means: Tensor, variances: Tensor, probability: float, weights: Tensor | None = None
+    means: Tensor, variances: Tensor, probability: Tensor | float, weights: Tensor | None = None
 ) -> Tensor:
     """A quantile of the mixtures along the first dimension, by default of equal weights."""
-    if probability > 0.5:  # the lower tail of the CDF is the accurate one
+    if not isinstance(probability, Tensor) and probability > 0.5:  # the lower tail of the CDF is the accurate one
         return -normal_mixture_quantile(-means, variances, 1 - probability, weights)
     centres, stddevs = means.double(), variances.double().sqrt().clamp_min(1e-300)
-    own = centres + stddevs * torch.special.ndtri(centres.new_tensor(probability))
+    own = centres + stddevs * torch.special.ndtri(
+        torch.as_tensor(probability, dtype=torch.float64, device=means.device)
+    )
 
     def is_below(y: Tensor) -> Tensor:
         each = torch.special.ndtr((y - centres) / stddevs)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..linalg.moments import Moments
 from .classes import label_log_probs
+from .damping import Damping, pooled
 from .observations import ObservationModel, check_targets
 
 
@@ -82,6 +83,55 @@ class LogNormal(ObservationModel):
 
     def under(self, draws: Tensor) -> ObservationModel:
         return LogNormal(self.inner.under(draws))
+
+
+class Exponentiated(ObservationModel):
+    """``exp(y)`` under a ``Damping``, for the ``y`` of ``inner``, which has one output and Gaussian noise.
+
+    Unlike those of :class:`LogNormal`, its latent values are in the units of the observations: they have their mean,
+    and the same share of their variance as the latent values of ``inner`` have of its.
+    """
+
+    export_obstacle = None
+
+    def __init__(self, inner: ObservationModel, bound: Any, damping: Damping | None = None) -> None:
+        self.inner, self.logs = inner, Moments(*inner.moments())
+        self.damping = damping or Damping.of(self.logs, bound)
+        mean, square = self.damping.moments(self.logs)
+        self.variance = torch.maximum(square - mean * mean, 1e-15 * square)
+        self.latent = Moments(mean, self.variance * inner.latent.variance / self.logs.variance)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        logs = self.as_outputs("y", y).double().clamp_min(1e-300).log()
+        log_slope = self.damping.slope.log() * (logs > self.damping.bound)
+        densities = self.inner.log_prob(self.damping.inverse(logs)[..., 0]) - (logs + log_slope)[..., 0]
+        return densities.where(y > 0, -torch.inf)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        return self.latent.mean, self.variance
+
+    def log_probs(self) -> Tensor:
+        return self.inner.log_probs()
+
+    def quantile(self, probability: float) -> Tensor:
+        return self.damping(self.inner.quantile(probability)).exp()
+
+    def sample(self, f: Tensor) -> Tensor:
+        logs = self.inner.sample(_same_score(f, self.latent[:2], self.inner.latent[:2]))
+        return self.damping(logs.unsqueeze(-1)).exp().squeeze(-1)
+
+    def expected(self, f: Tensor) -> Tensor:
+        """The mean of an observation whose latent value has the standard score of ``f`` in the mixture."""
+        logs = _same_score(f, pooled(self.latent), pooled(self.inner.latent))
+        return self.damping.moments(Moments(logs, (self.logs.variance - self.inner.latent.variance).mean(0)))[0]
+
+    def under(self, draws: Tensor) -> ObservationModel:
+        return Exponentiated(self.inner.under(draws), None, self.damping)
+
+
+def _same_score(values: Tensor, own: Any, other: Any) -> Tensor:
+    """:param own: The mean and the variance of the ``values``; ``other`` has those of the result."""
+    return other[0] + (other[1] / own[1].clamp_min(1e-300)).sqrt() * (values - own[0])
 
 
 class Reweighted(ObservationModel):

@@ -46,3 +46,8 @@ def sample_normal(mean: Tensor, covariance: Tensor) -> Tensor:
     """One sample for each of ``... x T`` means, with covariances ``... x T x T`` that may be singular."""
     values, vectors = torch.linalg.eigh(covariance)
     return mean + (vectors @ (values.clamp_min(0).sqrt() * torch.randn_like(mean)).unsqueeze(-1)).squeeze(-1)
+
+
+def symmetric_root(matrix: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values.clamp_min(0).sqrt() @ vectors.mT

@@ -13,6 +13,8 @@ MAX_DIMS = 32
 MAX_KEPT = 2**16
 MAX_SCANNED_ROWS, MAX_TREE_DIMS = 2**16, 4  # of fewer rows in more dimensions, a scan of all is quicker than a tree
 SCAN_ENTRIES = 2**19
+PROJECTED_ROWS = 2048
+GROUP_DISTANCE = 100  # in diameters of all points
 SPLIT_ROWS = 64  # of a cell, which choose the direction of its split
 
 
@@ -74,6 +76,39 @@ class Projection:
         return points - self.center if self.slack is None else (points - self.center) @ self.axes
 
 
+class WithinGroups:
+    """Points on their leading axes, and one more along which the groups lie far apart, in random order.
+
+    The nearest rows are then those of the same group, as far as it has any.
+
+    :param points: Those of all rows, ``n x e``, with their ``codes``, ``n x c``.
+    """
+
+    def __init__(
+        self, points: np.ndarray, codes: np.ndarray, generator: np.random.Generator | np.random.RandomState
+    ) -> None:
+        self.projection, self.known = Projection(points[:PROJECTED_ROWS]), np.unique(_as_keys(codes))
+        self.slack, size = self.projection.slack, np.linalg.norm(np.ptp(points, axis=0)) or 1.0
+        self.places = GROUP_DISTANCE * size * generator.permutation(len(self.known))
+
+    def __call__(self, points: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """A new group takes the place of another, whose rows do no harm."""
+        groups = self.known.searchsorted(_as_keys(codes)).clip(max=len(self.known) - 1)
+        return np.column_stack([self.projection(points), self.places[groups]])
+
+
+def _as_keys(codes: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(codes + 0.0).view(f"V{codes.shape[1] * codes.itemsize}").ravel()
+
+
+def without_repeats(positions: np.ndarray) -> np.ndarray:
+    """With -1 in the place of each position that came earlier in its row."""
+    order = positions.argsort(1, kind="stable")
+    is_repeat = np.zeros(positions.shape, dtype=bool)
+    np.put_along_axis(is_repeat, order[:, 1:], np.diff(np.take_along_axis(positions, order, 1)) == 0, 1)
+    return np.where(is_repeat, -1, positions)
+
+
 class NeighborSearch:
     """k-d trees over the first rows of ``points``, ``n x e``, which are in random order.
 
@@ -107,10 +142,7 @@ class NeighborSearch:
         positions = np.concatenate(found, 1)
         if before is not None:
             positions[positions >= before[:, None]] = -1
-        order = positions.argsort(1, kind="stable")
-        is_repeat = np.zeros(positions.shape, dtype=bool)
-        np.put_along_axis(is_repeat, order[:, 1:], np.diff(np.take_along_axis(positions, order, 1)) == 0, 1)
-        return np.where(is_repeat, -1, positions)
+        return without_repeats(positions)
 
     def earlier_neighbors(self, positions: np.ndarray, count: int) -> np.ndarray:
         """The :meth:`neighbors` of some of the rows among those before them. The first ``MAX_KEPT`` are remembered."""

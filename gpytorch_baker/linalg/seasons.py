@@ -20,6 +20,7 @@ MAX_SEASONS = 4
 SCANNED_HARMONICS, FIRST_HARMONICS, MAX_HARMONICS = 12, 6, 32  # the first are always kept, later ones if they stand out
 MAX_LOG_FACTOR = 16  # of one line, so that a period that explains many lines wins over the strongest of them
 MIN_ODDS = 0.2  # low, since a GP can give a false season no variance, but cannot add one that was missed
+RECURRENCE_LEVEL = 0.005
 MIN_BACKGROUND = 1e-6  # as a share of the targets' variance. Less may be rounding
 
 
@@ -34,7 +35,8 @@ class Season(NamedTuple):
 def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float] = ()) -> list[Season]:
     """The seasons of the targets ``y`` (``n x T``), the shortest first. The ``times`` may repeat and have gaps.
 
-    :param usual_periods: Those of the calendar, say. They need no peak, only room in the range of the times.
+    :param usual_periods: Those of the calendar, say. They need no peak, only room in the range of the times. Where
+        most times have several rows, as in a panel, their means must also recur.
 
     >>> t = np.arange(400.0)
     >>> y = np.sin(2 * np.pi * t / 7) + np.sin(2 * np.pi * t / 30) ** 3 + np.random.default_rng(0).normal(0, 0.2, 400)
@@ -49,6 +51,8 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
     rest = whole = Periodogram(values, lines)
     background = whole.background(1).clip(MIN_BACKGROUND * y.var(0).mean())
     usual = [length / p for p in sorted(usual_periods) if MIN_USUAL_CYCLES <= length / p < 0.49 * len(values)]
+    if len(times) >= 2 * count:  # rows of one time share their shocks, which a model might take for a season
+        usual = [cycles for cycles in usual if _recurs(values, cycles)]
     while len(seasons) < MAX_SEASONS and (usual or count >= MIN_TIMES):
         # Further seasons must be sharp, or the flanks of one broad peak would count as several.
         limit = np.maximum(background, rest.background(0.2)) if seasons and not usual else background
@@ -59,6 +63,25 @@ def find_seasons(times: np.ndarray, y: np.ndarray, usual_periods: Sequence[float
         seasons.append(Season(length / cycles, harmonics / length, whole.at(harmonics)))
         rest = Periodogram(values, lines := np.append(lines, harmonics))
     return sorted(seasons, key=lambda season: season.period)
+
+
+def _recurs(values: np.ndarray, cycles: float) -> bool:
+    """An F test of 1, 2, 4, ... harmonics, beside a linear trend and the previous value, for any of the targets."""
+    times = np.linspace(0, 1, len(values), endpoint=False)[1:, None]
+    most = min(int(len(values) / cycles / 2), MAX_HARMONICS, (len(values) - 6) // 2)
+    for series in values.T if most > 0 else ():
+
+        def squares(count: int, series: np.ndarray = series) -> tuple[float, int]:
+            waves = np.exp(2j * math.pi * cycles * times * np.arange(1, count + 1)).view(float)
+            design = np.hstack([times**0, times, series[:-1, None], waves])
+            weights, _, rank, _ = np.linalg.lstsq(design, series[1:], rcond=1e-9)
+            return np.square(series[1:] - design @ weights).sum() + 1e-300, len(times) - rank
+
+        before, most_degrees = squares(0)
+        for after, degrees in map(squares, {min(2**power, most) for power in range(6)}):
+            if stats.beta.cdf(after / before, degrees / 2, (most_degrees - degrees) / 2) < RECURRENCE_LEVEL:
+                return True
+    return False
 
 
 def _best_fundamental(spectrum: Periodogram, background: np.ndarray, lines: np.ndarray) -> float | None:

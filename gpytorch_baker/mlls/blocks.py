@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._utils.seeds import new_seed
-from ..linalg.neighbors import NeighborSearch, Projection, random_cells, suits_scan
+from ..linalg.neighbors import NeighborSearch, Projection, WithinGroups, random_cells, suits_scan
 
 MIN_STEPS_AHEAD, MAX_STEPS_AHEAD = 20, 200  # blocks are found at once for half as many steps as have been taken
 MIN_HALVINGS, SPANNED_HALVINGS = 0.5, 8  # see `_halvings`
 CHUNK_ROWS = 2048
+
+Embed = Callable[[Tensor], tuple[Tensor, list[Tensor]]]
 
 
 class RandomBlocks:
@@ -34,10 +36,11 @@ class RandomBlocks:
         self.steps = 0
         self.ready: list[Tensor] = []
 
-    def take(self, embed: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
+    def take(self, embed: Embed, device: torch.device) -> Tensor:
         """The rows of one step, ``count x size``.
 
-        :param embed: Maps ``m`` row numbers to points ``m x e``, whose distances say which rows are near.
+        :param embed: Maps ``m`` row numbers to points ``m x e``, whose distances say which rows are near, and to
+            their codes in each grouping. The blocks take turns: near among all rows, and near within each grouping.
         """
         if not self.ready:
             rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
@@ -47,15 +50,23 @@ class RandomBlocks:
         self.steps += 1
         return self.ready.pop()
 
-    def _draw(self, embed: Callable[[Tensor], Tensor], total: int, generator: np.random.Generator) -> np.ndarray:
+    def _draw(self, embed: Embed, total: int, generator: np.random.Generator) -> np.ndarray:
         if self.num_inner == self.size:  # nothing is conditioned on, so any rows will do
             return np.stack([generator.choice(self.num_rows, self.size, replace=False) for _ in range(total)])
         order = generator.permutation(self.num_rows)
-        chunks = (embed(rows).double().numpy(force=True) for rows in torch.from_numpy(order).split(CHUNK_ROWS))
+        chunks = map(embed, torch.from_numpy(order).split(CHUNK_ROWS))
         first = next(chunks)
-        projection = Projection(first, suits_scan(self.num_rows, first.shape[1]))
-        points = np.concatenate([projection(chunk) for chunk in itertools.chain([first], chunks)])
-        search, blocks = NeighborSearch(points, projection.slack), np.empty((total, self.size), dtype=np.int64)
+        projection = Projection(_array(first[0]), suits_scan(self.num_rows, first[0].size(1)))
+        each = ((projection(_array(rows)), *map(_array, codes)) for rows, codes in itertools.chain([first], chunks))
+        points, *groupings = map(np.concatenate, zip(*each, strict=True))
+        blocks = [self._near(NeighborSearch(points, projection.slack), -(-total // (1 + len(groupings))), generator)]
+        for codes in groupings:
+            view = WithinGroups(points, codes, generator)
+            blocks.append(self._near(NeighborSearch(view(points, codes), view.slack), len(blocks[0]), generator))
+        return order[np.stack(blocks, 1).reshape(-1, self.size)[:total]]
+
+    def _near(self, search: NeighborSearch, total: int, generator: np.random.Generator) -> np.ndarray:
+        points, blocks = search.points, np.empty((total, self.size), dtype=np.int64)
         halvings = _halvings(self.num_rows / self.size, total, generator)
         for times in np.unique(halvings).tolist():
             places, size = np.flatnonzero(halvings == times), len(points) >> times
@@ -63,7 +74,11 @@ class RandomBlocks:
             near = search.nearest(points[inner].mean(1), self.size, size)
             ranks = (near[:, :, None] == inner[:, None]).any(2).argsort(1, kind="stable")
             blocks[places] = np.concatenate([np.take_along_axis(near, ranks[:, : -self.num_inner], 1), inner], 1)
-        return order[blocks]
+        return blocks
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.double().numpy(force=True)
 
 
 def _halvings(ratio: float, count: int, generator: np.random.Generator) -> np.ndarray:

@@ -96,19 +96,25 @@ class TrainingRows:
 
     @torch.no_grad()
     def has_local_terms(self) -> bool:
-        return not self.has_terms or any(term.base is not None for term in self._terms(self._at(slice(2)))[1])
+        return not self.has_terms or any(not term.is_global for term in self._terms(self._at(slice(2)))[1])
 
     @torch.no_grad()
-    def embed(self, rows: Tensor) -> Tensor:
-        """``m x e``: the rows in the space where the kernel is stationary, with the members of a batch side by side."""
+    def embed(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The rows in the space where the kernel is stationary, ``m x e``, and their codes in each of its groupings.
+
+        The members of a batch lie side by side.
+        """
+        codes: dict[Any, Tensor] = {}
         inputs = self._at(rows.to(self.targets.device))
         with at_medians(self.model), sharing_field_values():
             if (found := self._kernel_at(inputs)) is not None:
-                parts = [stationary_inputs(*found[:2], are_active=True)]
+                parts = [stationary_inputs(*found[:2], are_active=True, codes=codes)]
             else:
                 spreads = (location_and_spread(whole.double())[1] for whole in self.inputs)  # some may be task numbers
                 parts = [x / spread for x, spread in zip(inputs, spreads, strict=True)]
-        return check_tensor("The kernel", torch.cat([part.movedim(-2, 0).flatten(1) for part in parts], 1))
+        return check_tensor("The kernel", torch.cat([part.movedim(-2, 0).flatten(1) for part in parts], 1)), list(
+            codes.values()
+        )
 
     def blocks(self, index: Tensor) -> Blocks:
         """At the rows ``index``, ``B x k``."""

@@ -8,6 +8,7 @@ from .field_gp import FieldGP
 from .low_rank_gp import LowRankGP
 from .nearest_neighbor_gp import NearestNeighborGP
 from .sparse_gp import SparseGP
+from .structural_gp import StructuralGP
 
 __all__ = [
     "DKLBN",
@@ -18,4 +19,5 @@ __all__ = [
     "LowRankGP",
     "NearestNeighborGP",
     "SparseGP",
+    "StructuralGP",
 ]

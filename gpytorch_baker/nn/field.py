@@ -42,6 +42,7 @@ class BaKerField(gpytorch.Module):
     :param options: For the :class:`~gpytorch_baker.bridge.Bridge` of the frequencies.
     :ivar training_dtype: If set, the features have this dtype in training mode. In a float64 model, float32 saves
         time. Its rounding only moves the function a little, so a kernel matrix stays positive definite.
+    :ivar ignored_dims: Columns that it does not read, such as the codes of groups.
 
     >>> field = BaKerField(2, 3)
     >>> field(torch.randn(5, 2)).count_nonzero().item()
@@ -56,6 +57,7 @@ class BaKerField(gpytorch.Module):
     raw_displacement: Tensor | None  # a plain A. Only warps have one, and programs find it by this name
     gain: Tensor | None
     training_dtype: torch.dtype | None = None
+    ignored_dims: Sequence[int] = ()
     _scale_is_checked = False
 
     def __init__(
@@ -155,6 +157,8 @@ class BaKerField(gpytorch.Module):
                 self._scale_is_checked = True
                 if not self.initialized.all():
                     warn_if_unscaled(x, type(self).__name__)
+        if self.ignored_dims:
+            x = x * x.new_tensor([j not in self.ignored_dims for j in range(self.num_dims)])
         dtype = self.training_dtype if self.training and self.training_dtype else x.dtype
         with full_precision():
             features = fourier_features(x.to(dtype), self.bridge(None).to(dtype), 1.0)

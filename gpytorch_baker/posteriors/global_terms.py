@@ -44,13 +44,12 @@ class Split(NamedTuple):
         :param num_inducing: By default a kernel with a global term has some for its terms of few dimensions.
         """
         terms = terms_at(num_inducing or NUM_INDUCING)
-        has_global = any(term.base is None for term in terms)
+        has_global = any(term.is_global for term in terms)
         if not all(isinstance(term.base, (float, Kernel, NoneType)) for term in terms):  # a forward of the user's
             return None
         max_dims = math.inf if num_inducing else MAX_INDUCED_DIMS * (has_global and num_inducing is None)
-        inducing = {
-            j: term for j, term in enumerate(terms) if term.base is not None and term.points.size(-1) <= max_dims
-        }
+        shared = {j: term for j, term in enumerate(terms) if term.base is not None and term.codes is None}
+        inducing = {j: term for j, term in shared.items() if term.points.size(-1) <= max_dims}
         if not inducing:
             return cls({}) if has_global else None
         covariance = covariance_of_terms(list(inducing.values()))
@@ -59,11 +58,11 @@ class Split(NamedTuple):
 
     def __call__(self, prior: RowPrior) -> RowPrior:
         """With the local terms first, and last one term that has all the features."""
-        parts = [term.scaled_features() for term in prior.terms if term.base is None]
+        parts = [term.scaled_features() for term in prior.terms if term.is_global]
         if self.factor is not None:
             cross = covariance_of_terms([prior.terms[j] for j in self.inducing], list(self.inducing.values()))
             parts.append(torch.linalg.solve_triangular(self.factor.mT, cross, upper=True, left=False))
-        local = [term for term in prior.terms if term.base is not None]
+        local = [term for term in prior.terms if not term.is_global]
         return RowPrior(prior.mean, [*local, Term.of_features(join(parts, -1))])
 
     def local_covariance(self, terms: list[Term]) -> Tensor:

@@ -1,8 +1,9 @@
 """The neighbours of points among a GP's training rows, and the GP conditioned on them."""
 
+import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.metric import stationary_inputs
 from ..kernels.terms import Term, covariance_of_terms
-from ..linalg.neighbors import NeighborSearch, Projection, row_order, suits_scan
+from ..linalg.neighbors import NeighborSearch, Projection, WithinGroups, row_order, suits_scan, without_repeats
 from ..linalg.vecchia import UNOBSERVED, kriging_weights
 from ..nn.field import sharing_field_values
 
@@ -31,37 +32,65 @@ class Neighborhoods:
         self.positions = self.order.argsort()
         chunks = (embed(kernel, x[index], batch_shape) for index in torch.from_numpy(self.order).split(CHUNK_ROWS))
         first = next(chunks)
-        self.projections = [Projection(member, may_scan and suits_scan(len(x), member.shape[1])) for member in first]
-        columns = zip(self._project(first), *map(self._project, chunks), strict=True)
-        pairs = zip(columns, self.projections, strict=True)
-        self.searches = [NeighborSearch(np.concatenate(parts), projection.slack) for parts, projection in pairs]
+        self.projections = [Projection(member, may_scan and suits_scan(len(x), member.shape[1])) for member in first[0]]
+        each = ([*self._project(points), *codes] for points, codes in itertools.chain([first], chunks))
+        joined = list(map(np.concatenate, zip(*each, strict=True)))
+        members, groupings = joined[: len(self.projections)], joined[len(self.projections) :]
+        self.views = [
+            [WithinGroups(points, codes, np.random.RandomState(0)) for codes in groupings] for points in members
+        ]
+        self.searches = [
+            [NeighborSearch(points, view.slack) for points, view in zip(own, [projection, *views], strict=True)]
+            for own, projection, views in zip(
+                self._viewed(members, groupings), self.projections, self.views, strict=True
+            )
+        ]
 
     def _project(self, points: np.ndarray) -> list[np.ndarray]:
         return [projection(member) for projection, member in zip(self.projections, points, strict=True)]
 
+    def _viewed(self, members: list[np.ndarray], groupings: list[np.ndarray]) -> list[list[np.ndarray]]:
+        """For each member, its points as they are, and within each grouping."""
+        return [
+            [points, *(view(points, codes) for view, codes in zip(views, groupings, strict=True))]
+            for points, views in zip(members, self.views, strict=True)
+        ]
+
+    def _counts(self, count: int) -> list[int]:
+        """The groupings share half of the neighbours, unless those are all rows."""
+        if not (num_groupings := len(self.views[0])) or count >= len(self.order):
+            return [count, *[1] * num_groupings]
+        return [-(-count // 2), *[-(-count // (2 * num_groupings))] * num_groupings]
+
     def of_points(self, kernel: Kernel, x: Tensor, count: int) -> Tensor:
         """Among all rows, for ``m x d`` points."""
-        pairs = zip(self.searches, self._project(embed(kernel, x, self.batch_shape)), strict=True)
-        return self._indices([search.neighbors(points, count) for search, points in pairs])
+        points, codes = embed(kernel, x, self.batch_shape)
+        pairs = zip(self.searches, self._viewed(self._project(points), codes), strict=True)
+        return self._indices([map(NeighborSearch.neighbors, *pair, self._counts(count)) for pair in pairs])
 
     def of_rows(self, index: Tensor, count: int) -> Tensor:
         """Among the rows that come earlier in the random order, for ``m`` of the rows themselves."""
-        positions = self.positions[index.cpu().numpy()]
-        return self._indices([search.earlier_neighbors(positions, count) for search in self.searches])
+        positions = itertools.repeat(self.positions[index.cpu().numpy()])
+        return self._indices(
+            [map(NeighborSearch.earlier_neighbors, own, positions, self._counts(count)) for own in self.searches]
+        )
 
-    def _indices(self, members: list[np.ndarray]) -> Tensor:
+    def _indices(self, found: list[Iterable[np.ndarray]]) -> Tensor:
+        members = [without_repeats(np.concatenate(list(each), 1)) for each in found]
         positions = np.stack(members, 1).reshape(len(members[0]), *self.batch_shape, -1)
         return torch.from_numpy(np.where(positions < 0, -1, self.order[positions])).to(self.device)
 
 
 @torch.no_grad()
-def embed(kernel: Kernel, x: Tensor, batch_shape: torch.Size) -> np.ndarray:
-    """``stationary_inputs`` for each member of the batch: ``T x m x e``."""
+def embed(kernel: Kernel, x: Tensor, batch_shape: torch.Size) -> tuple[np.ndarray, list[np.ndarray]]:
+    """``stationary_inputs`` for each member of the batch, ``T x m x e``, and the codes in each grouping."""
+    codes: dict[Any, Tensor] = {}
     with sharing_field_values():
-        points = stationary_inputs(kernel, x)
+        points = stationary_inputs(kernel, x, codes=codes)
     if not points.isfinite().all():
         raise ValueError("The kernel has NaN or infinite values. Train it again with a lower learning rate.")
-    return points.expand(*batch_shape, -1, -1).reshape(-1, *points.shape[-2:]).double().cpu().numpy()
+    points = points.expand(*batch_shape, -1, -1).reshape(-1, *points.shape[-2:])
+    return points.double().cpu().numpy(), [each.double().cpu().numpy() for each in codes.values()]
 
 
 def gather(values: Tensor, index: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from gpytorch.likelihoods import GaussianLikelihoodWithMissingObs
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .._utils.checks import check_count, check_tensor
+from .._utils.checks import check_count, check_level, check_tensor
 from ..likelihoods import ObservationModel
 from ..likelihoods.quadrature import normal_mixture_quantile
 from ..linalg.moments import Moments
@@ -145,8 +145,7 @@ class Prediction:
 
         :param observed: For a new observation, which needs a likelihood; if False, for the latent function.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
+        check_level(level)
         return self.quantile((1 - level) / 2, observed), self.quantile((1 + level) / 2, observed)
 
     def __repr__(self) -> str:

@@ -19,6 +19,7 @@ from .._utils.chunks import ChunkedGP
 from .._utils.host import BatchNorm, ModuleT
 from .._utils.parameters import set_constrained
 from .._utils.precision import full_precision
+from .._utils.protocols import SamplesDraws, declares
 from ..initialization import initialize_from_data
 from ..initialization.inputs import DISTANCE_KERNELS
 from ..initialization.targets import starting_targets
@@ -53,7 +54,8 @@ def fit(
     The objective is :class:`~gpytorch_baker.mlls.BlockMarginalLogLikelihood`, which is exact for few rows. A model
     with a solver of its own (a grid, inducing points, finitely many features), with batch norm or with missing targets
     gets the exact one. The optimizer is Adam, whose rate falls to zero over the second half of the steps. After a step
-    that fails, it goes back and continues at half the rate. After Ctrl-C the model can predict.
+    that fails, it goes back and continues at half the rate. After Ctrl-C the model can predict. A
+    :class:`~gpytorch_baker.models.StructuralGP` samples its variances instead.
 
     :param model: Any ``ExactGP``, such as a :class:`~gpytorch_baker.models.FieldGP`, or an ``IndependentModelList``.
     :param num_steps: Default: 80 on one block, 150 with another solver, and on blocks :math:`24 \sqrt[3]{n}`, at most
@@ -85,6 +87,9 @@ def fit(
         )
     num_steps = None if num_steps is None else check_count("num_steps", num_steps, 0)
     learning_rate = None if learning_rate is None else check_positive("learning_rate", learning_rate, "None")
+    if declares(model, SamplesDraws):
+        model.sample_draws(num_steps or max_steps, callback)
+        return model.eval()  # type: ignore[attr-defined]
     with training_context():
         model.train()
         if start:

@@ -65,7 +65,7 @@ def test_impossible_values_are_refused_by_name():
     x, y, gap = table(BaKerGPRegressor)[0], np.arange(40) % 3, np.r_[np.nan, np.ones(39)]
     for message, arguments in [
         ("^y contains NaN.*Drop", {"y": gap}),
-        ("^y contains NaN.*Drop", {"y": pd.array(gap, "Int64")}),
+        ("^y .*missing.*", {"y": pd.array(gap, "Int64")}),
         ("^sample_weight contains NaN.*Use 0", {"sample_weight": gap}),
         ("^exposure contains NaN.*Give", {"exposure": gap}),
         ("^exposure must be positive.*Give", {"exposure": y}),

@@ -151,10 +151,14 @@ def test_it_follows_new_training_data():
     assert_close(12 * mll(), dense_density(model, torch.arange(12)))
 
 
+def ungrouped(points):
+    return lambda rows: (points[rows], [])
+
+
 @given(st.integers(40, 300), st.integers(1, 8), st.integers(2, 20))
 def test_a_block_has_distinct_rows(n, num_dims, size):
     points = torch.randint(3, (n, num_dims)).double()
-    blocks = RandomBlocks(n, 3, size, size // 2).take(points.__getitem__, points.device)
+    blocks = RandomBlocks(n, 3, size, size // 2).take(ungrouped(points), points.device)
     assert [len(rows.unique()) for rows in blocks] == [size] * 3
 
 
@@ -163,7 +167,7 @@ def test_blocks_are_tight_and_score_the_fringe_as_often_as_the_centre():
     is_fringe = points.norm(dim=1) > points.norm(dim=1).median()
     for _ in range(30):
         sampler = RandomBlocks(500, 50, 16, 8)
-        blocks = sampler.take(points.__getitem__, points.device)
+        blocks = sampler.take(ungrouped(points), points.device)
         shares.append(is_fringe[blocks[:, 8:]].double().mean())
     assert_mean_near(torch.stack(shares), 0.5)
     assert points[blocks].var(1).mean() < 0.6 * points.var()
@@ -173,7 +177,7 @@ def test_blocks_are_tight_and_score_the_fringe_as_often_as_the_centre():
 def test_some_blocks_reach_far_however_many_rows_there_are(n):
     """Without such blocks, a fit to a million rows folded its warp, and had twice the error."""
     points = torch.rand(n, 1).double()
-    spans = points[RandomBlocks(n, 200, 64, 32).take(points.__getitem__, points.device)].std(1) * 12**0.5
+    spans = points[RandomBlocks(n, 200, 64, 32).take(ungrouped(points), points.device)].std(1) * 12**0.5
     assert (spans > 0.01).double().mean() > 0.02 and spans.min() < 2 * 64 / n
 
 
@@ -182,7 +186,7 @@ def test_the_rows_are_searched_rarely_and_by_a_tree_if_they_are_many(monkeypatch
     points, embedded = torch.randn(70_000, 6), []
     sampler = RandomBlocks(len(points), 2, 16, 8)
     for _ in range(400):
-        sampler.take(lambda rows: embedded.append(len(rows)) or points[rows], points.device)
+        sampler.take(lambda rows: embedded.append(len(rows)) or (points[rows], []), points.device)
     assert sum(embedded) <= 10 * len(points)
 
 
