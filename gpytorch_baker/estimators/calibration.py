@@ -78,10 +78,11 @@ class ValidationResult(NamedTuple):
         return is_clear and bool(gains.sum() > price)
 
 
-def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood, doubt: float = 0.0) -> ValidationResult:
+def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood, doubt: float | None = None) -> ValidationResult:
     """Score each correction on validation rows. A regression's mixture is taken as one Normal here.
 
-    :param doubt: The chance that a label would have been that of the likeliest other class.
+    :param doubt: For labels that were left out one observation at a time, so that the weights are counts: the chance
+        that one would have been that of the likeliest other class.
     """
     latent, rows = outputs.latent, rows.to(torch.device("cpu"), torch.float64)
     weight = rows.weight / rows.weight.mean()
@@ -89,7 +90,9 @@ def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood, doubt: float 
         each = (Correction(factor).apply(latent) for factor in LOG_FACTORS.exp().tolist())
         mixed = (observations_of(likelihood, moments).approximate_log_probs().logsumexp(0) for moments in each)
         logs, is_own = torch.stack(list(mixed)) - math.log(len(latent.mean)), one_hot(rows.y, rows.num_classes).bool()
-        log_probs = torch.lerp(logs[:, is_own], logs.masked_fill(is_own, -math.inf).amax(-1), doubt)
+        log_probs = torch.lerp(logs[:, is_own], logs.masked_fill(is_own, -math.inf).amax(-1), doubt or 0.0)
+        if doubt is not None:
+            return _result(log_probs * rows.weight, _log_prior(LOG_FACTORS), torch.ones_like(weight))
         return _result(log_probs * weight, _log_prior(LOG_FACTORS), weight)
     results = [
         _result(-0.5 * (error / variance + (2 * math.pi * variance).log()) * weight, _log_prior(LOG_SPREADS), weight)

@@ -177,16 +177,17 @@ class Predictor:
     @torch.no_grad()
     def mean(self, x: Tensor) -> Tensor:
         """A regression's ``observed_mean``. Where that does not depend on the variances, they are not computed."""
-        is_shifted = self.shape is not None and not self.shape.is_centred
-        if self.parts.recipe["likelihood"] != "gaussian" or self.inputs is None or is_shifted or self.targets.takes_log:  # type: ignore[union-attr]
+        assert self.targets is not None
+        if self.parts.recipe["likelihood"] != "gaussian" or self.inputs is None or self.targets.takes_log:
             return Prediction(self.observations(self.outputs(x))).observed_mean
 
         def run(features: Tensor) -> Outputs:
             mean = outputs_last(self.frozen.predict_mean(model_rows(features, self.parts))[None], self.parts)
             return Outputs(mean, torch.zeros_like(mean), torch.zeros_like(mean))
 
-        center, scale = map(torch.tensor, self.targets[:2])  # type: ignore[index]
-        return (center + scale * self.outputs(x, run, widens=False).mean[0]).squeeze(-1)
+        center, scale = map(torch.tensor, self.targets[:2])
+        is_shifted = self.shape is not None and not self.shape.is_centred
+        return (center + scale * self.outputs(x, None if is_shifted else run, widens=False).mean.mean(0)).squeeze(-1)
 
     @torch.no_grad()
     @full_precision()

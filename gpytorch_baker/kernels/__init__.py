@@ -9,7 +9,7 @@ from .modulated_baker_kernel import ModulatedBaKerKernel
 from .monotone import MonotoneInputKernel
 from .seasonal import GrowingKernel, SeasonalKernel
 from .sphere import SphereKernel
-from .structural import CalendarKernel, CycleKernel, DampedSlopeKernel, JumpKernel, RandomWalkKernel
+from .structural import CalendarKernel, CycleKernel, DampedSlopeKernel, JumpKernel, LogTrendKernel, RandomWalkKernel
 from .warped_baker_kernel import WarpedBaKerKernel
 from .wrapper_kernel import Decomposition, WrapperKernel
 
@@ -25,6 +25,7 @@ __all__ = [
     "GroupKernel",
     "GrowingKernel",
     "JumpKernel",
+    "LogTrendKernel",
     "ModulatedBaKerKernel",
     "MonotoneInputKernel",
     "OutputKernel",

@@ -106,6 +106,23 @@ class DampedSlopeKernel(IncrementKernel):
         return 2 / (math.pi * frequency.square() * (1 + frequency.square()))
 
 
+class LogTrendKernel(ExplicitKernel):
+    r"""A trend that slows, as steady growth does on a logarithmic scale. Before the ``origin`` it is flat.
+
+    .. math:: k(t, t') = \log(1 + (t - t_0) / u) \, \log(1 + (t' - t_0) / u)
+
+    >>> LogTrendKernel()(torch.tensor([[-1.0], [math.e - 1]]), diag=True)
+    tensor([0., 1.])
+    """
+
+    def __init__(self, origin: float = 0.0, unit: float = 1.0, **options: Any) -> None:
+        super().__init__(**options)
+        self.origin, self.unit = origin, check_positive("unit", unit)
+
+    def features(self, t: Tensor) -> Tensor:
+        return (1 + (t - self.origin).clamp_min(0) / self.unit).log()
+
+
 class JumpKernel(ExplicitKernel, RandomModule):
     r"""A level that jumps at some times :math:`s_j`, each time by a standard Normal amount.
 

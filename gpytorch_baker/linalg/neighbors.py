@@ -13,7 +13,7 @@ MAX_DIMS = 32
 MAX_KEPT = 2**16
 MAX_SCANNED_ROWS, MAX_TREE_DIMS = 2**16, 4  # of fewer rows in more dimensions, a scan of all is quicker than a tree
 SCAN_ENTRIES = 2**19
-PROJECTED_ROWS = 2048
+PROJECTED_ROWS = 128
 GROUP_DISTANCE = 100  # in diameters of all points
 SPLIT_ROWS = 64  # of a cell, which choose the direction of its split
 

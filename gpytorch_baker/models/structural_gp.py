@@ -14,7 +14,7 @@ from scipy import stats
 from torch import Tensor
 
 from ..draws.variances import DrawnVariances
-from ..kernels import CycleKernel, DampedSlopeKernel, JumpKernel, RandomWalkKernel
+from ..kernels import CycleKernel, DampedSlopeKernel, JumpKernel, LogTrendKernel, RandomWalkKernel
 from ..kernels.matern import MaternKernel
 from ..kernels.structural import GOLDEN_RATIO
 from ..kernels.terms import covariance_of_terms, terms_of
@@ -56,6 +56,8 @@ def _components(series: Series) -> Iterator[Component]:
     yield Component(TREND, JumpKernel(last, **column), (4.0, 2.0))
     yield Component(TREND, RandomWalkKernel(last, step, **column), (-2.5, 2.0))
     yield Component(TREND, with_lengthscale(MaternKernel, 4 * step, 0.5), (-2.0, 3.0))
+    slowing = LogTrendKernel(series.first, series.span / 2, **column)  # its last slope is 1 / (1.5 span)
+    yield Component(TREND, slowing, (2 * math.log(1.5 * series.span / step) - 2.5, 3.0))
     for steps in (damping * min(series.span / step, MAX_SLOPE_STEPS) for damping in DAMPINGS):
         yield Component(
             TREND, with_lengthscale(DampedSlopeKernel, steps * step, last), (2 * math.log(steps) - 6.5, 3.0)
@@ -119,7 +121,7 @@ class StructuralKernel(AdditiveKernel):
 
 
 class StructuralGP(NearestNeighborGP):
-    r"""A structural time-series model: a level that wanders and can jump, damped slopes, and seasons that drift.
+    r"""A structural model of a series: a level that wanders and can jump, damped slopes, and seasons that drift.
 
     .. math:: k(t, t') = \sum_j v_j \, k_j(t, t'), \qquad \log v_j \sim N(m_j, s_j^2)
 

@@ -15,12 +15,19 @@ from ..kernels.wrapper_kernel import Decomposition, WrapperKernel
 from ..likelihoods import HeteroskedasticLikelihood
 from ..nn.field import FieldPart
 
+MIN_CURVE_ROWS = 3
+
 
 def curve_columns(x: Tensor, column: int, others: Sequence[int]) -> list[int]:
-    """Those of the ``others`` along which a group can have a curve: they vary within it, and have over two values."""
+    """Those of the ``others`` along which a group can have a curve: they vary within it, and have over two values.
+
+    There are none if a typical row's group has fewer than three rows for each of them, too few to tell a curve by.
+    """
     ordered = x[x[:, column].argsort()]
     varies = (ordered.diff(dim=0)[ordered[:, column].diff() == 0] != 0).any(0)
-    return [j for j in others if varies[j] and len(x[:, j].unique()) > 2]
+    curve = [j for j in others if varies[j] and len(x[:, j].unique()) > 2]
+    _, group, counts = x[:, column].unique(return_inverse=True, return_counts=True)
+    return curve if counts[group].median() >= MIN_CURVE_ROWS * len(curve) else []
 
 
 def group_terms(

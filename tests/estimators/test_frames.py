@@ -153,9 +153,13 @@ def test_hundreds_of_levels_take_one_feature_and_an_identifier_none():
     frame = pd.DataFrame({"x": x, "city": [f"city {c}" for c in city], "id": [f"order {i}" for i in range(1500)]})
     frame["note"] = [f"remark number {i}" for i in rng.integers(700, size=1500)]
     y = x + effect[city] + 0.3 * rng.normal(size=1500)
-    estimator = fitted(BaKerGPRegressor, frame[:1200], y[:1200], 15)
-    assert estimator.model_inputs(frame).size(1) == 2 and estimator.feature_importances_[2:].tolist() == [0, 0]
-    assert estimator.score(frame[1200:], y[1200:]) > 0.85  # 0.48 without the city, and 0.96 with its true effect
+    by_effects = fitted(BaKerGPRegressor, frame[:1200], y[:1200], 15, route="variational")
+    assert by_effects.model_inputs(frame).size(1) == 2 and by_effects.feature_importances_[2:].tolist() == [0, 0]
+    by_groups = fitted(BaKerGPRegressor, frame[:1200], y[:1200], 60)  # the remarks repeat, so they are groups too
+    assert by_groups.model_inputs(frame).size(1) == 3 and by_groups.feature_importances_[2] == 0
+    assert by_groups.feature_importances_[3] < 0.01
+    for estimator in (by_effects, by_groups):
+        assert estimator.score(frame[1200:], y[1200:]) > 0.85  # 0.48 without the city, and 0.96 with its true effect
 
 
 def test_the_effect_of_a_level_counts_repeated_rows():
