@@ -13,6 +13,7 @@ BENCHMARKS = {
     "frames": "data frames and counts, against boosting",
     "competitions": "three forecasting competitions, against ETS and Theta",
     "forecasts": "forecasts, against SARIMA and ETS",
+    "sequences": "DKL-BN on sequences, against a linear head and MiniRocket",
     "pretrained": "DKL-BN on frozen encoders",
     "series": "the kernels in an exact GP, against GPyTorch's",
     "copulas": "whether the copula and a correlated prior matter",

@@ -29,6 +29,7 @@ from .models.embedding_gp import log_kernel
 from .nn import BaKerField
 from .posteriors import DensePosterior, WeightPosterior
 from .prediction import NoveltyScore
+from .prediction.distances import Distances
 from .variational.mixin import CopulaKLMixin
 
 PACKAGE = "gpytorch_baker"
@@ -126,6 +127,9 @@ class DrawnEmbeddingGP(EmbeddingGP):
     def normalized(self, x: Tensor) -> Tensor:
         return self.extractor.normalized(x)
 
+    def _excess(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(self.normalized(x)[:, :1])
+
     def moments(self, x: Tensor) -> Moments:
         return Moments(*(part[0] for part in self._moved(x, self.extractor(x).unsqueeze(0))[:2]))
 
@@ -193,6 +197,15 @@ def _novelty_tensors(score: Any, state: dict[str, Any], prefix: str) -> None:
     state.setdefault(f"{prefix}familiar", score.familiar[:0])
 
 
+def _distances(distances: Any) -> None:
+    if not hasattr(distances, "reach"):
+        distances.register_buffer("reach", distances.length[:0])
+
+
+def _distances_tensors(distances: Any, state: dict[str, Any], prefix: str) -> None:
+    state.setdefault(f"{prefix}reach", distances.length[:0])
+
+
 def _dense_posterior(posterior: Any) -> None:
     if not hasattr(posterior, "tail"):
         posterior.register_buffer("tail", None)
@@ -211,9 +224,9 @@ def _weight_posterior_tensors(posterior: Any, state: dict[str, Any], prefix: str
 
 
 OF_MODULES |= {WarpedBaKerKernel: _warp, Bridge: _bridge, CopulaKLMixin: _strategy, NearestNeighborGP: _neighbor_gp}
-OF_MODULES |= {NoveltyScore: _novelty, DensePosterior: _dense_posterior}
+OF_MODULES |= {NoveltyScore: _novelty, DensePosterior: _dense_posterior, Distances: _distances}
 OF_TENSORS |= {WarpedBaKerKernel: _warp_tensors, NoveltyScore: _novelty_tensors}
-OF_TENSORS |= {WeightPosterior: _weight_posterior_tensors}
+OF_TENSORS |= {WeightPosterior: _weight_posterior_tensors, Distances: _distances_tensors}
 
 
 # Estimators. Whatever class an old name now gives, its instances are only read here, as tuples or as attributes.

@@ -280,6 +280,13 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
     return (a.shape, a.stride(), a.storage_offset()) == (b.shape, b.stride(), b.storage_offset())
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers for several devices or for compilation."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrapped(module.module)
+    return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+
+
 def is_traced(value: Any) -> bool:
     """Whether ``value`` is one of the tensors without values on which ``torch.export`` runs a module."""
     return isinstance(value, FakeTensor)

@@ -1,6 +1,5 @@
 """The rows that a model is called with: their checks, their layout, and loaders of them."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from .checks import check_columns, check_tensor, dtype_of
 from .host import VariationalStrategyBase, is_traced
 from .protocols import FlattensInputs, HasBackbone, HasRowDim, declares
 from .seeds import generator_for
+from .source import Source
 
 Inputs = Tensor | Sequence[Tensor]
 
@@ -81,13 +81,12 @@ def read_batch(model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
 
 
 def loader_inputs(model: nn.Module, loader: DataLoader) -> Iterator[tuple[Tensor, ...]]:
-    """The arguments of ``model`` for each batch of one epoch, on its device."""
+    """The arguments of ``model`` for each batch of a ``Source``, on its device."""
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.zeros(())).device
-    if loader.generator is None:  # each epoch takes a seed for the workers, by default from the global generator
-        loader = copy.copy(loader)
-        loader.generator = generator_for(0)
-    for batch in loader:
-        yield as_inputs(model, read_batch(model, batch)[0].to(device), "A DataLoader's batch")
+    embed = embedder_of(model)
+    for x, _ in Source(loader, embed is not None).epoch(generator_for(0)):
+        x = check_tensor("A DataLoader's batch", x if embed is None else embed(x))
+        yield as_inputs(model, x.to(device), "A DataLoader's batch")
 
 
 def distinct_indices(values: np.ndarray) -> np.ndarray:

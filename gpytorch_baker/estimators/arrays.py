@@ -70,6 +70,11 @@ def as_inputs(X: Any) -> Any:
         return X.toarray()
     if isinstance(X, (list, tuple)) and any(map(np.ma.isMaskedArray, X)):
         return np.ma.array(X)
+    if are_sequences(X) and len({row.shape for row in X}) > 1:
+        raise ValueError(
+            "X holds arrays of unequal shapes. Only a DKL-BN estimator takes such sequences: with its default network, "
+            "or with yours as BatchNormExtractor.on(network, trainable=True), which then meets no padding."
+        )
     array = np.asarray(as_numpy("X", X))
     return np.array(X, dtype=object) if array.dtype.kind == "U" else array
 
@@ -122,6 +127,12 @@ def as_exposure(exposure: Any, num_rows: int) -> np.ndarray | None:
     if exposure is not None and not ((exposure := for_each_row("exposure", exposure, num_rows, fix)) > 0).all():
         raise ValueError(f"exposure must be positive. {fix}")
     return exposure
+
+
+def are_sequences(X: Any) -> bool:
+    """Whether ``X`` is a list of matrices, or an array or a series that holds them as objects."""
+    is_list = isinstance(X, list) or (getattr(X, "dtype", None) == np.dtype(object) and X.ndim == 1)
+    return is_list and len(X) > 0 and getattr(next(iter(X)), "ndim", 0) == 2
 
 
 def backbone_inputs(X: Any) -> Any:

@@ -27,7 +27,7 @@ PRIOR_STDDEV = 0.5  # of the logarithm of a factor
 FITTED_TO_VALIDATION = 4  # the KL weight, the step, the spread and the noise
 FITTED_TO_TRAINING = 50  # a rough figure for the degrees of freedom of a network that has stopped early
 TOLERANCE = 0.003  # nats per row: less is no progress
-LOG_FACTORS = torch.linspace(-2.5, 1.5, 21, dtype=torch.float64, device="cpu")
+LOG_FACTORS = torch.linspace(-2.4, 1.6, 21, dtype=torch.float64, device="cpu")
 LOG_SPREADS = torch.linspace(-1, 1, 9, dtype=torch.float64, device="cpu").unsqueeze(-1)
 NOISES = torch.logspace(math.log10(MIN_NOISE), 0.3, 127, dtype=torch.float64, device="cpu")  # equally likely
 
@@ -89,8 +89,12 @@ def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood, doubt: float 
     if rows.num_classes:
         each = (Correction(factor).apply(latent) for factor in LOG_FACTORS.exp().tolist())
         mixed = (observations_of(likelihood, moments).approximate_log_probs().logsumexp(0) for moments in each)
-        logs, is_own = torch.stack(list(mixed)) - math.log(len(latent.mean)), one_hot(rows.y, rows.num_classes).bool()
-        log_probs = torch.lerp(logs[:, is_own], logs.masked_fill(is_own, -math.inf).amax(-1), doubt or 0.0)
+        logs, is_own = (
+            torch.stack(list(mixed)) - math.log(len(latent.mean)),
+            one_hot(rows.y, rows.num_classes if rows.y.dim() == 1 else 2).bool(),
+        )
+        log_probs = torch.lerp(logs[:, is_own], logs.masked_fill(is_own, -math.inf).amax(-1).flatten(1), doubt or 0.0)
+        log_probs = log_probs.view(len(logs), rows.size, -1).sum(-1)  # over several labels
         if doubt is not None:
             return _result(log_probs * rows.weight, _log_prior(LOG_FACTORS), torch.ones_like(weight))
         return _result(log_probs * weight, _log_prior(LOG_FACTORS), weight)

@@ -4,19 +4,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from ..prediction import Prediction
 from .arrays import as_weights
 from .base import Estimator, checked_targets, cpu_by_default
 from .rows import Known, Targets, are_counts
 from .training import Training
+from .units import EPS
 
 
 class Classifier(ClassifierMixin, Estimator):
     class_weight: Any
+    _takes_several_labels = _has_several_labels = False
     _weight_unit: Any = 1.0  # for each class, the sample_weight that counts as one row
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -30,6 +34,9 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
         """The model sees each class with the evidence that it has. Its weight only changes the odds afterwards."""
+        self._has_several_labels = self._takes_several_labels and (issparse(y) or np.asarray(y).shape[1:] > (1,))
+        if self._has_several_labels:
+            return self._labels(x, y.toarray() if issparse(y) else y, known)
         y = checked_targets(y, len(x), self)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
@@ -53,6 +60,18 @@ class Classifier(ClassifierMixin, Estimator):
         weight = weight * np.isin(y, self.classes_[seen]) / self._weight_unit[labels]
         return Targets(labels, weight, "classes", num_classes=len(seen))
 
+    def _labels(self, x: np.ndarray, y: Any, known: Known) -> Targets:
+        y, weight = checked_targets(y, len(x), self, multi_output=True), as_weights(known.sample_weight, len(x))
+        if not np.isin(y, (0, 1)).all() or self.class_weight is not None:
+            raise ValueError(
+                "Several labels to a row must be a matrix of 0 and 1, as MultiLabelBinarizer gives it, and take no "
+                "class_weight. For one label to a row, pass a vector."
+            )
+        self.classes_ = self._seen = np.arange(y.shape[1])
+        self._class_factors, self._label_dtype = np.ones(1), y.dtype
+        weight = weight if are_counts(weight, self._repeats()) else weight / weight[weight > 0].mean()
+        return Targets(y.astype(np.int64), weight, "labels", num_classes=y.shape[1])
+
     def _wrap(self, training: Training) -> None:
         super()._wrap(training)
         if not np.allclose(factors := self._class_factors / self._class_factors.max(), 1):
@@ -68,11 +87,21 @@ class Classifier(ClassifierMixin, Estimator):
         """The probability of each of ``classes_``, ``n x C``."""
         with cpu_by_default():
             seen = self.predict_distribution(X).probs.numpy()
+        if self._has_several_labels:
+            return seen[..., 1].clip(EPS, 1 - EPS)
         probs = np.zeros((len(seen), len(self.classes_)))
         probs[:, self._seen] = seen
         return probs
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable class of each row."""
+        """The most probable class of each row. With several labels to a row, 1 for each that is likelier than not."""
+        check_is_fitted(self)
+        if self._has_several_labels:
+            return (self.predict_proba(X) > 0.5).astype(self._label_dtype)
         labels = self.predict_proba(X).argmax(1)
         return self.classes_[labels]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = self._takes_several_labels
+        return tags

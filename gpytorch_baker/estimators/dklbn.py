@@ -12,13 +12,15 @@ from .regressor import Regressor
 
 
 class DKLBNRegressor(Regressor, DKLBNEstimator):
-    r"""A :class:`~gpytorch_baker.models.DKLBN` for regression, on rows or images (``n x C x H x W`` or ``n x H x W``).
+    r"""A :class:`~gpytorch_baker.models.DKLBN` for regression, on rows, images or sequences.
 
+    Images are an array ``n x C x H x W`` or ``n x H x W``. Sequences are a list of ``channels x steps`` arrays.
     Held-out rows say when to stop, and calibrate its variance. ``X`` may be a ``Dataset`` or a ``DataLoader``.
     :mod:`gpytorch_baker.estimators` describes the other parameters.
 
-    :param extractor: It is copied. Any module is taken as a frozen backbone, and ``BatchNormExtractor.on`` chooses
-        its pooling or fine-tunes it. ``X`` may then be a tuple or a dict too. On a frozen backbone the GP has a closed
+    :param extractor: It is copied. Any module is taken as a frozen backbone, with a warning if it is untrained, and
+        ``BatchNormExtractor.on`` chooses its pooling or trains it. On sequences an untrained one is trained.
+        ``X`` may then be a tuple or a dict too. On a frozen backbone the GP has a closed
         form, unless you give ``kernel``, ``mean`` or ``noise``; for a table of embeddings, pass ``nn.Identity()``.
         Any other ``BatchNormExtractor`` is trained. It gets rows standardized, unless it has an ``nn.Embedding``, the
         ``input_shape`` of an image, or units of its own from ``initialize_from_data``. It gets images as they are.
@@ -72,9 +74,10 @@ class DKLBNRegressor(Regressor, DKLBNEstimator):
 
 
 class DKLBNClassifier(Classifier, DKLBNEstimator):
-    r"""A :class:`~gpytorch_baker.models.DKLBN` under a softmax, on rows or on images.
+    r"""A :class:`~gpytorch_baker.models.DKLBN` under a softmax, on rows, images or sequences.
 
-    The parameters are those of :class:`DKLBNRegressor`, and ``class_weight``.
+    The parameters are those of :class:`DKLBNRegressor`, and ``class_weight``. For several labels to a row, ``y`` is a
+    matrix of 0 and 1, and each label gets a probit.
 
     >>> model = DKLBNClassifier(random_state=0).fit([[0], [1], [2], [7], [8], [9]], ["low"] * 3 + ["high"] * 3)
     >>> model.predict([[0.5], [8.5]]).tolist()
@@ -82,6 +85,8 @@ class DKLBNClassifier(Classifier, DKLBNEstimator):
     >>> model.is_novel([[2], [40]], false_alarm_rate=0.2)
     array([False,  True])
     """
+
+    _takes_several_labels = True
 
     def __init__(
         self,

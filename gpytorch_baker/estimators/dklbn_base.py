@@ -10,7 +10,7 @@ from gpytorch.means import Mean
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from .._utils.checks import check_count, check_kl_weight
+from .._utils.checks import check_count, check_kl_weight, warn
 from .._utils.host import replicate
 from .._utils.rows import embedder_of, takes_indices
 from .._utils.seeds import PassingGenerator, new_seed
@@ -18,23 +18,26 @@ from .._utils.source import Source, is_dataset
 from ..initialization import initialize_from_data
 from ..initialization.sampling import MAX_ROWS, MIN_ROWS
 from ..models import EmbeddingFit
-from ..nn import BatchNormExtractor
-from ..nn.backbone import Backbone
+from ..nn import BatchNormExtractor, pad_sequences
+from ..nn.backbone import Backbone, is_untrained
 from ..nn.extractor import BackboneExtractor
+from ..nn.sequences import SequenceNetwork
 from ..nn.standardize import Standardize
 from ..prediction import NoveltyScore
 from ..prediction.novelty import sampled_rows
-from .arrays import as_numpy, backbone_inputs, batch_tensor, embedded, is_table, targets_of
+from .arrays import are_sequences, as_numpy, backbone_inputs, batch_tensor, embedded, is_table, targets_of
 from .base import Estimator
 from .calibration import FITTED_TO_VALIDATION, ValidationResult
 from .early_stopping import DeepKernelTraining, NetworkTraining
 from .predictor import Draws, Predictor
 from .recipes import Parts, own_copy
 from .rows import Known, Rows, merge
+from .serving import FrozenEstimator
 from .training import Checkpoint, Options, Training
 
 MAX_CHANNELS = 4  # of an image that has them last
 MIN_EMBEDDING_WIDTH = 64
+MIN_FAMILIAR_ROWS = 64
 
 
 class ClosedForm(Training):
@@ -62,6 +65,10 @@ def _initialized_standardizers(extractor: nn.Module) -> list[Standardize]:
     return [layer for layer in extractor.modules() if isinstance(layer, Standardize) and layer.initialized]
 
 
+def _takes_padding(extractor: BatchNormExtractor) -> bool:
+    return isinstance(extractor, BackboneExtractor) or isinstance(extractor.network, SequenceNetwork)
+
+
 class DKLBNEstimator(Estimator):
     extractor: Any
     kernel: Kernel | None
@@ -69,6 +76,7 @@ class DKLBNEstimator(Estimator):
     num_inducing: int
     beta: float | None
     _backbone: Backbone | None = None
+    _num_channels: int | None = None  # of sequences
 
     def _takes_any_width(self) -> bool:
         return self.extractor is None
@@ -84,7 +92,7 @@ class DKLBNEstimator(Estimator):
 
     def _as_model_input(self, x: np.ndarray) -> np.ndarray:
         """Images as real numbers, ``n x C x H x W``."""
-        if self._backbone is not None:
+        if self._backbone is not None or self._num_channels:
             return x
         if self.extractor is not None:
             is_grey = self.extractor.input_shape == (1, *x.shape[1:])
@@ -100,9 +108,17 @@ class DKLBNEstimator(Estimator):
         return (x[:, None] if is_grey else x).astype(np.float32, copy=False)
 
     def _train_on(self, X: Any, y: Any, known: Known) -> Training:
-        self._backbone, extractor = None, self._own_extractor()
+        self._backbone, self._num_channels, extractor = None, None, self._own_extractor(are_sequences(X))
         for name in {"n_features_in_", "feature_names_in_"} & vars(self).keys():
             delattr(self, name)
+        if are_sequences(X) and (extractor is None or _takes_padding(extractor)):
+            X, self._columns = pad_sequences(list(X)), None
+            self._num_channels, self._input_shape = X.size(1) - 1, tuple(X.shape[1:])
+            if not isinstance(extractor, BackboneExtractor):
+                return self._network(
+                    self._rows(x := X.numpy(), self._targets(x, as_numpy("y", y), known), None), extractor
+                )
+            extractor.backbone.takes_sequences = True
         if isinstance(extractor, BackboneExtractor):
             return self._on_backbone(extractor, X, y, known)
         shape = batch_tensor(Source(X, False).first_inputs()).shape if is_dataset(X) else None
@@ -132,7 +148,7 @@ class DKLBNEstimator(Estimator):
         self._input_shape = x.shape[-1:]
         return ClosedForm(rows, self._options()) if has_closed_form else self._network(rows, extractor)
 
-    def _own_extractor(self) -> BatchNormExtractor | None:
+    def _own_extractor(self, has_sequences: bool) -> BatchNormExtractor | None:
         """A copy of the user's, ready to train."""
         if self.extractor is None:
             return None
@@ -140,7 +156,14 @@ class DKLBNEstimator(Estimator):
             raise TypeError(f"extractor must be a torch.nn.Module, but got {type(self.extractor).__name__}.")
         extractor = replicate(self.extractor).cpu()
         if not isinstance(extractor, BatchNormExtractor):
-            return BatchNormExtractor.on(extractor, num_draws=self._num_stored_draws())
+            can_learn = is_untrained(extractor) and any(part.requires_grad for part in extractor.parameters())
+            if can_learn and not has_sequences:
+                warn(
+                    "The extractor has not been trained, and stays frozen. To train it, pass "
+                    "BatchNormExtractor.on(network, trainable=True); to keep it frozen, BatchNormExtractor.on(network)."
+                )
+            trainable = can_learn and has_sequences
+            return BatchNormExtractor.on(extractor, trainable=trainable, num_draws=self._num_stored_draws())
         if self.num_draws is not None and check_count("num_draws", self.num_draws) > extractor.num_draws:
             raise ValueError(
                 f"num_draws is {self.num_draws}, but the extractor stores {extractor.num_draws}. Lower it."
@@ -195,26 +218,37 @@ class DKLBNEstimator(Estimator):
         if extractor is None:
             rate = 0.01 if rows.x.dim() == 2 else 0.003
         else:
-            rate = 0.003 if isinstance(extractor, BackboneExtractor) else 0.001  # all of it may be pretrained
+            rate = 0.003 if _takes_padding(extractor) else 0.001  # all of it may be pretrained
         beta = 1.0 if self.beta is None else check_kl_weight(self.beta, "beta")
-        return DeepKernelTraining(parts, rows, options, rate, beta).run()
+        return DeepKernelTraining(parts, rows, options, rate, beta, bool(self._num_channels)).run()
 
     def _draws(self, training: Training) -> Draws:
         return Draws(1, new_seed()) if isinstance(training, ClosedForm) else super()._draws(training)
 
     def _calibrate(self, predictor: Predictor, training: Training, may_narrow: bool = True) -> None:
-        """The familiar inputs are training rows that are left out in turn, or rows that a network has not seen."""
+        """The familiar inputs are training rows that are left out in turn, or rows that a network has not seen.
+
+        A few held-out rows cannot set a threshold. The score is then of the statistics alone, which hardly overfit.
+        """
         super()._calibrate(predictor, training)
         parts, rows = predictor.parts, training.rows
         if isinstance(training, ClosedForm):
             self._novelty = _novelty_score(parts, rows._replace(x=training.fit.x[:, 0]))
-            if rows.num_classes:
+            if self._novelty.uses_logits:
                 self._novelty.set_left_out_logits(training.fit.left_out(sampled_rows(rows.size)).mean)
-            else:
+            elif not rows.num_classes:
                 predictor.noise = training.fit.noise.cpu()
         else:
-            self._novelty, held = _novelty_score(parts, rows), training.held
-            if isinstance(training, NetworkTraining) and training.validated.validation and held and held.size > 1:
+            held = training.held
+            needs_held = embedder_of(parts.model) is not None or (held is not None and held.size >= MIN_FAMILIAR_ROWS)
+            self._novelty = _novelty_score(parts, rows, reads_logits=needs_held)
+            if (
+                needs_held
+                and held
+                and held.size > 1
+                and isinstance(training, NetworkTraining)
+                and training.validated.validation
+            ):
                 earlier = _novelty_score(training.ready(training.validated, training.rest), training.rest)
                 self._novelty.set_familiar(earlier.part_scores(_novelty_inputs(held)))
         self._novelty.model = parts.model
@@ -229,14 +263,20 @@ class DKLBNEstimator(Estimator):
                 recipe.update(extractor=None, input_shape=None)
 
     def _inputs(self, X: Any, new_levels: dict[int, dict[Any, int]] | None = None) -> np.ndarray:
+        if self._num_channels:
+            X = pad_sequences(list(X))
+            if X.size(1) - 1 != self._num_channels:
+                raise ValueError(
+                    f"The sequences must have {self._num_channels} channels, as in fit, not {X.size(1) - 1}."
+                )
         if self._backbone is None:
-            return super()._inputs(X, new_levels)
+            return X.numpy() if self._num_channels else super()._inputs(X, new_levels)
         if is_table(X):
             validate_data(self, X, reset=False, skip_check_array=True)
         return as_numpy("X", self._backbone.embed(backbone_inputs(X), verbose=bool(self.verbose)))
 
     def _reads_batches(self) -> bool:
-        return self._backbone is None and super()._reads_batches()
+        return self._backbone is None and not self._num_channels and super()._reads_batches()
 
     @property
     def backbone_(self) -> nn.Module | None:
@@ -254,13 +294,34 @@ class DKLBNEstimator(Estimator):
 
     def is_novel(self, X: Any, false_alarm_rate: float = 0.05) -> np.ndarray:
         """For each input, whether its :meth:`novelty_score` is higher than all but this share of familiar ones."""
+        return self.novelty_threshold(false_alarm_rate) < self.novelty_score(X)
+
+    def novelty_threshold(self, false_alarm_rate: float = 0.05) -> float:
+        """The :meth:`novelty_score` above which :meth:`is_novel` flags an input."""
         check_is_fitted(self)
-        return self._novelty.threshold(false_alarm_rate) < self.novelty_score(X)
+        return self._novelty.threshold(false_alarm_rate)
+
+    def freeze(self, *, novelty: bool = False, backbone: bool = False) -> FrozenEstimator:
+        """A torch module from :meth:`numeric_inputs` to the predictions, for ``torch.export`` and ONNX.
+
+        :param novelty: Return the :meth:`novelty_score` too, as the last output.
+        :param backbone: Put ``backbone_`` in front, so that the module takes its inputs, and not embeddings.
+        """
+        frozen = super().freeze()
+        if backbone and self._backbone is None:
+            raise ValueError(
+                "backbone=True needs a fit on a backbone. Leave it out: the module has the network already."
+            )
+        if self._num_channels and self._backbone is None:
+            frozen.input_shape = (self._num_channels + 1, None)
+        frozen.attach(replicate(self._novelty) if novelty else None, replicate(self._backbone) if backbone else None)  # type: ignore[type-var]
+        return frozen
 
 
-def _novelty_score(parts: Parts, rows: Rows) -> NoveltyScore:
-    has_labels = rows.num_classes and embedder_of(parts.model) is not None
-    return NoveltyScore(parts.model, _novelty_inputs(rows), parts.likelihood, train_y=rows.y if has_labels else None)
+def _novelty_score(parts: Parts, rows: Rows, reads_logits: bool = True) -> NoveltyScore:
+    has_labels = rows.likelihood == "classes" and embedder_of(parts.model) is not None
+    likelihood = parts.likelihood if reads_logits else None
+    return NoveltyScore(parts.model, _novelty_inputs(rows), likelihood, train_y=rows.y if has_labels else None)
 
 
 def _novelty_inputs(rows: Rows) -> Tensor | Source:

@@ -14,6 +14,7 @@ from .._utils.seeds import private_generator
 from ..bridge import kl_divergence
 from ..bridge.kl_term import log_prior
 from ..nn import collect_statistics, parameter_groups
+from ..nn.backbone import BACKBONE_FACTOR, is_untrained
 from ..training.descent import Descent, state_of
 from .calibration import TOLERANCE
 from .outputs import WeightedLikelihood
@@ -24,6 +25,7 @@ from .training import Checkpoint, Options, Training, negative_elbo, warn_of_max_
 FIRST_PERIOD, PERIOD = 8, 50  # steps between two checks of the progress. Noisy data overfits early
 PATIENCE = 4  # so many checks without progress mean convergence
 MAX_STEPS, STEPS_WITHOUT_VALIDATION = 4000, 300  # the second is for rows that are too few to hold any out
+SEQUENCE_BURN_IN = 200
 HEAD_RATE = 0.02  # for the parameters of a likelihood and of a GP, which start far from their optimum
 WEIGHT_DECAY = 0.01
 
@@ -35,9 +37,11 @@ class NetworkTraining(Training):
 
     :cvar final_share: The length of the last stage, as a share of the steps so far.
     :cvar final_rate: The share of the learning rate from which it falls.
+    :cvar burn_in: The steps before the progress is first checked.
     """
 
     final_share = final_rate = 1.0
+    burn_in, patience = 0, PATIENCE
 
     def __init__(self, parts: Parts, rows: Rows, options: Options, learning_rate: float, batch_size: int) -> None:
         super().__init__(parts, rows, options)
@@ -91,7 +95,10 @@ class NetworkTraining(Training):
         self._begin(rows, kl_weight)
         period = min(max(PERIOD, rows.size // self.batch_size // 2), 4 * PERIOD)
         best, steps, last_progress, threshold = Checkpoint(self.best.state, kl_weight), 0, 0, math.inf
-        while steps - last_progress < max(PATIENCE * period, 0.5 * last_progress):
+        if is_first and (steps := min(self.burn_in, self.max_steps // 2)):
+            self.descent.take([self.warmup_factor(step) for step in range(steps)], self.note)
+            last_progress = steps
+        while steps - last_progress < max(self.patience * period, 0.5 * (last_progress - self.burn_in)):
             if self.held is None and steps >= STEPS_WITHOUT_VALIDATION:
                 break
             if steps >= self.max_steps:
@@ -152,10 +159,16 @@ class DeepKernelTraining(NetworkTraining):
 
     final_share = final_rate = 0.5  # low, since only early stopping keeps it from overfitting
 
-    def __init__(self, parts: Parts, rows: Rows, options: Options, learning_rate: float, beta: float) -> None:
+    def __init__(
+        self, parts: Parts, rows: Rows, options: Options, learning_rate: float, beta: float, has_sequences: bool
+    ) -> None:
         is_table = rows.x.dim() == 2
+        backbone = getattr(parts.model.extractor, "backbone", None)
+        self.factor = 1.0 if backbone is not None and is_untrained(backbone) else BACKBONE_FACTOR
         super().__init__(parts, rows, options, learning_rate, min(256 if is_table else 64, max(rows.size // 4, 32)))
         self.beta, self.validation_draws = beta, 24 if is_table else 8
+        if has_sequences:  # their sets are small, and a few held-out rows would stop it long before it has learned
+            self.burn_in, self.patience = SEQUENCE_BURN_IN, PATIENCE // 2
 
     def loss(self, batch: Rows, rows: Rows) -> Tensor:
         return negative_elbo(self.parts, batch, rows, self.beta)
@@ -166,7 +179,10 @@ class DeepKernelTraining(NetworkTraining):
 
     def optimizers(self) -> list[Optimizer]:
         extractor = self.parts.model.extractor
-        (head, backbone), known = parameter_groups(extractor, self.learning_rate), set(extractor.parameters())
+        (head, backbone), known = (
+            parameter_groups(extractor, self.learning_rate, self.factor),
+            set(extractor.parameters()),
+        )
         groups: list[dict[str, Any]] = [
             {"params": [p for p in head["params"] if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
             {"params": [p for p in head["params"] if p.dim() <= 1]},

@@ -3,7 +3,7 @@
 A recipe is a dictionary of plain data, and of the modules that the user passed. Every one has these keys:
 
 :kind: The key in ``BUILDERS``.
-:likelihood: ``"classes"``, one of a regressor's ``NAMES``, or the user's own.
+:likelihood: ``"classes"``, ``"labels"`` for several to a row, one of a regressor's ``NAMES``, or the user's own.
 :num_outputs: The number of latent functions.
 
 Recipes are stored, so a builder must go on making the same modules of them.
@@ -26,6 +26,7 @@ from ..bridge import bridges
 from ..kernels import BaKerKernel, ClassifierKernel
 from ..kernels.priors import column_units, matern, scaled, warped
 from ..likelihoods import HeteroskedasticLikelihood, MultinomialProbitLikelihood, SoftmaxLikelihood
+from ..likelihoods.classes import MultiLabelLikelihood
 from ..likelihoods.gaussian import fixed_noise
 from ..likelihoods.named import NegativeBinomial, Poisson, StudentT
 from ..models import DKLBN, EmbeddingGP, FieldGP, LowRankGP, NearestNeighborGP, SparseGP, StructuralGP
@@ -132,6 +133,8 @@ def _gp_likelihood(recipe: Recipe, is_variational: bool = False) -> Likelihood:
 
 
 def _network_likelihood(recipe: Recipe) -> Likelihood:
+    if recipe["likelihood"] == "labels":
+        return MultiLabelLikelihood()
     if recipe["likelihood"] == "classes":
         return SoftmaxLikelihood(num_classes=recipe["num_outputs"], mixing_weights=False)
     return gaussian_likelihood(recipe["num_outputs"], NETWORK_NOISE, are_tasks=True)
@@ -213,7 +216,7 @@ def _dklbn(recipe: Recipe) -> Built:
 
 
 def _embedding_gp(recipe: Recipe) -> Built:
-    (num_points, num_dims), has_variance = recipe["shape"], recipe["likelihood"] != "classes"
+    (num_points, num_dims), has_variance = recipe["shape"], recipe["likelihood"] in GAUSSIAN
     return EmbeddingGP(num_points, num_dims, recipe["num_outputs"], has_variance), _network_likelihood(recipe)
 
 

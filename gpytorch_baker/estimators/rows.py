@@ -36,7 +36,7 @@ class Known(NamedTuple):
 class Targets(NamedTuple):
     """The checked arguments of ``fit``, but for the inputs.
 
-    :param y: ``n x T``, or class indices, ``n``.
+    :param y: ``n x T``, or class indices, ``n``; or for several labels to a row, 0 or 1 for each, ``n x L``.
     :param likelihood: As in a recipe.
     :param num_classes: 0 for regression.
     :param exposure: Of counts, ``n``.
@@ -183,13 +183,14 @@ class Rows(NamedTuple):
         if num_groups < MIN_GROUPS:
             return self, None
         order = permutation(num_groups)
-        if self.num_classes:  # sorted by class, every k-th group makes a stratified sample
+        has_classes = self.num_classes and self.y.dim() == 1
+        if has_classes:  # sorted by class, every k-th group makes a stratified sample
             labels = np.zeros(num_groups, dtype=np.int64)
             labels[self.group.numpy()] = self.y.numpy()
             order = order[torch.from_numpy(labels)[order].argsort(stable=True)]
         count = min(int(VALIDATION_SHARE * num_groups), MAX_VALIDATION_GROUPS)
         is_held = torch.isin(group, order[((torch.arange(count) + 0.5) * num_groups / count).long()])
-        if self.num_classes:
+        if has_classes:
             is_held &= ~torch.isin(self.group, self.group[~torch.isin(self.y, self.y[~is_held])])
         return (self.take(~is_held), self.take(is_held)) if is_held.any() else (self, None)
 
@@ -246,9 +247,9 @@ def _filled(y: np.ndarray) -> np.ndarray:
 
 def _plain_targets(y: Tensor, num_classes: int, likelihood: Any) -> np.ndarray:
     """Targets whose means show the effect of a level or a season: indicators of classes, or ranks if not Normal."""
-    if num_classes:
+    if num_classes and y.dim() == 1:
         return np.eye(num_classes)[y.numpy()][:, num_classes == 2 :]
-    return y.numpy() if likelihood in GAUSSIAN else stats.rankdata(y.numpy(), axis=0) / len(y)
+    return y.double().numpy() if num_classes or likelihood in GAUSSIAN else stats.rankdata(y.numpy(), axis=0) / len(y)
 
 
 def _time(encoding: Encoding, table: Table, features: Tensor) -> Time | None:

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._utils.batches import tensors_of
 from .._utils.checks import check_tensor
-from .._utils.host import is_traced
+from .._utils.host import is_traced, replicate
 from .._utils.precision import full_precision
 from .._utils.rows import as_inputs
+from ..draws import stored_draws
 from ..export.moments import exported_observations
 from ..export.tracing import folding_constants, is_export
 from ..likelihoods import ObservationModel
 from ..likelihoods.classes import Softmax
 from ..likelihoods.transformed import Reweighted
-from ..posteriors import NeighborPosterior
-from ..posteriors.exact import MAX_DENSE_SIZE
-from ..prediction import Prediction
+from ..prediction import Frozen, NoveltyScore, Prediction, freeze
 from . import storage
 from .outputs import Outputs, model_rows, outputs_of
 from .predictor import Predictor
@@ -26,13 +26,15 @@ class FrozenEstimator(nn.Module):
     """Maps an estimator's ``numeric_inputs`` to its predictions, in float64. ``estimator.freeze()`` makes these.
 
     A regressor's gives what ``predict(X, return_std=True)`` does, and a classifier's what ``predict_proba`` does. It is
-    differentiable in its input, and later changes to the estimator do not reach it.
+    differentiable in its input, and later changes to the estimator do not reach it. With ``novelty=True`` the
+    novelty score follows as one more output.
 
     :param input_shape: That of one input.
     :param classes: For a classifier, ``S x C``: which of all its classes each class that had any weight is.
     """
 
     classes: Tensor | None
+    input_shape: tuple[int | None, ...]
 
     def __init__(self, predictor: Predictor, input_shape: tuple[int, ...], classes: Tensor | None) -> None:
         super().__init__()
@@ -50,23 +52,30 @@ class FrozenEstimator(nn.Module):
     def train(self, mode: bool = True) -> "FrozenEstimator":
         return self
 
-    def forward(self, x: Tensor, exposure: Tensor | None = None) -> Any:
+    def attach(self, novelty: NoveltyScore | None, backbone: nn.Module | None) -> None:
+        self.register_module("novelty", novelty)
+        self.register_module("backbone", backbone and backbone.requires_grad_(False).eval())
+        if novelty is not None and (novelty.uses_draws or novelty.uses_logits) and self.predictor.draws.count:
+            has_all = self.frozen.num_draws == (stored_draws(novelty.model) or 1)
+            self.all_draws = None if has_all else freeze(replicate(novelty.model).to(next(self.frozen.parameters())))
+
+    def forward(self, x: Any, exposure: Tensor | None = None) -> Any:
         """:param exposure: For counts, one for each row. Default: 1."""
+        if is_export(next(iter(tensors_of(x)), None)):
+            with folding_constants(self) as real:
+                return real._outputs(real._checked(x), exposure)
+        with full_precision():
+            return self._outputs(self._checked(x), exposure)
+
+    def _checked(self, x: Any) -> Tensor:
+        x = x if getattr(self, "backbone", None) is None else self.backbone(x)
         if not isinstance(x, Tensor):
             check_tensor("x", x)
-        if x.shape[1:] != self.input_shape:
-            expected = " x ".join(map(str, self.input_shape))
+        sizes = zip(x.shape[1:], self.input_shape, strict=False)
+        if x.dim() != 1 + len(self.input_shape) or any(own is not None and size != own for size, own in sizes):
+            expected = " x ".join(str(size or "steps") for size in self.input_shape)
             raise ValueError(f"x must be n x {expected}, as numeric_inputs gives it, but has shape {tuple(x.shape)}.")
-        if is_export(x):
-            if isinstance(self.frozen.posteriors[0], NeighborPosterior):
-                raise TypeError(
-                    'An estimator on route="neighbors" cannot be exported, since no graph can search. Fit it with '
-                    f'route="variational", or for up to {MAX_DENSE_SIZE:,} rows with route="dense".'
-                )
-            with folding_constants(self) as real:
-                return real._outputs(x, exposure)
-        with full_precision():
-            return self._outputs(x, exposure)
+        return x
 
     def _prepare_export(self, observations: ObservationModel) -> None:
         observations = observations.inner if isinstance(observations, Reweighted) else observations
@@ -89,19 +98,26 @@ class FrozenEstimator(nn.Module):
         frozen, predictor, like = self.frozen, self.predictor, next(self.frozen.parameters())
         x = x.cpu().double() if predictor.inputs is not None else x.to(like) if x.is_floating_point() else x
 
-        def run(rows: Tensor) -> Outputs:
-            rows = rows.to(like) if rows.is_floating_point() else rows.to(like.device)
-            own = frozen._prediction(
-                as_inputs(frozen._model, model_rows(rows, predictor.parts), "x"), frozen.likelihood
-            )
-            return outputs_of(own, predictor.parts)
+        runs = []
+
+        def run(rows: Tensor, frozen: Frozen = frozen) -> Outputs:
+            rows = model_rows(rows.to(like) if rows.is_floating_point() else rows.to(like.device), predictor.parts)
+            own = frozen._prediction(as_inputs(frozen._model, rows, "x"), frozen.likelihood)
+            runs.append((rows, outputs_of(own, predictor.parts)))
+            return runs[-1][1]
 
         prediction = Prediction(predictor.observations(predictor.outputs(x, run), exposure=exposure))
         if is_traced(x):
             self._prepare_export(prediction.observations)
+        if self.classes is None:
+            results = [prediction.observed_mean, prediction.observed_variance.sqrt()]
+        else:
+            probs = prediction.probs
+            results = [probs[..., 1] if probs.dim() > 2 else probs @ self.classes.to(probs)]
+        if (novelty := getattr(self, "novelty", None)) is not None:
+            rows, raw = runs[0]  # the first is at the rows as they are
+            raw = raw if getattr(self, "all_draws", None) is None else run(rows, self.all_draws)  # type: ignore[arg-type]
+            results.append(novelty.traced(rows, raw.mean.to(rows.device)).cpu())
         is_valid = self._is_valid(x)
-        if self.classes is not None:
-            return (prediction.probs @ self.classes.to(prediction.probs)).where(is_valid.unsqueeze(-1), torch.nan)
-        is_valid = is_valid.unsqueeze(-1) if prediction.latent.mean.size(-1) > 1 else is_valid
-        moments = prediction.observed_mean, prediction.observed_variance.sqrt()
-        return tuple(part.where(is_valid, torch.nan) for part in moments)
+        results = [part.where(is_valid.unsqueeze(-1) if part.dim() > 1 else is_valid, torch.nan) for part in results]
+        return tuple(results) if len(results) > 1 else results[0]

@@ -63,6 +63,7 @@ FITTED = (
     "_novelty",
     "_observed",
 )  # the attributes that hold such objects
+BACKBONE_OPTIONS = ("module", "pooling", "trainable", "takes_sequences")
 NOVELTY_OPTIONS = ("has_backbone", "uses_logits", "uses_draws")
 
 
@@ -104,7 +105,7 @@ def _as_data(value: Any) -> Any:
     if kind is Parts:
         return {"record": "Parts", "recipe": {name: _as_data(v) for name, v in value.recipe.items()}, **_tensors(value)}
     if kind is Backbone:
-        return {"record": "Backbone", "module": value.module, "pooling": value.pooling, "trainable": value.trainable}
+        return {"record": "Backbone", **{name: getattr(value, name) for name in BACKBONE_OPTIONS}}
     if kind is NoveltyScore:
         buffers = [
             dict(part.named_buffers(recurse=False)) for part in (value, getattr(value, "distances", nn.Module()))
@@ -121,7 +122,13 @@ def _from_data(data: Any) -> Any:
     tag, fields = data["record"], {name: value for name, value in data.items() if name != "record"}
     if tag in RECORDS:
         return RECORDS[tag](**{name: _from_data(value) for name, value in fields.items()})
-    return {"Parts": _parts, "Backbone": lambda **each: Backbone(**each).eval(), "Novelty": _novelty}[tag](**fields)  # type: ignore[operator]
+    return {"Parts": _parts, "Backbone": _backbone, "Novelty": _novelty}[tag](**fields)  # type: ignore[operator]
+
+
+def _backbone(takes_sequences: bool, **options: Any) -> Backbone:
+    backbone = Backbone(**options).eval()
+    backbone.takes_sequences = takes_sequences
+    return backbone
 
 
 def _tensors(parts: Parts) -> dict[str, Any]:

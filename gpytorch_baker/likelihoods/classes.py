@@ -1,7 +1,6 @@
 """Class labels: the probit, and the softmax."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -99,6 +98,33 @@ class Probit(Classes):
     _scalar_latent = ObservationModel._scalar_latent
 
 
+class MultiLabelLikelihood(likelihoods.BernoulliLikelihood):
+    """Several labels that are each there or not, with a probit for each. Its ``probs`` are ``n x L x 2``."""
+
+
+@register_observation_model(MultiLabelLikelihood)
+class Labels(Probit):
+    def check(self) -> None:
+        """Any number of latent values will do."""
+
+    def log_probs_at(self, f: Tensor) -> Tensor:
+        return super().log_probs_at(f.unsqueeze(-1))
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return label_log_probs(self.log_probs(), check_targets("y", y, self.latent.mean.shape[1:], 2), "y").sum(-1)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        zero, one = self.log_probs().exp().unbind(-1)
+        return one, zero * one
+
+    def quantile(self, probability: float) -> Tensor:
+        return super().quantile(probability).squeeze(-1)
+
+    def expected_log_prob(self, y: Tensor) -> Tensor:
+        each = Moments(*(part.mT.unsqueeze(-1) for part in self.latent[:2]))
+        return Probit(self.likelihood, each).expected_log_prob(y.mT).sum(-2)
+
+
 class OneAgainstRest(Classes):
     """A probit GP for each class. They train apart, and their probabilities are scaled to sum to 1."""
 
@@ -112,9 +138,7 @@ class OneAgainstRest(Classes):
         return self.log_probs_at(self.latent.mean / (1 + self.latent.variance).sqrt())
 
     def expected_log_prob(self, y: Tensor) -> Tensor:
-        mean, variance, _ = self.latent
-        each = Moments(mean.mT.unsqueeze(-1), variance.mT.unsqueeze(-1))
-        return Probit(self.likelihood, each).expected_log_prob(one_hot(y, mean.size(-1)).mT).sum(-2)
+        return Labels(self.likelihood, self.latent).expected_log_prob(one_hot(y, self.latent.mean.size(-1)))
 
 
 @register_observation_model(likelihoods.SoftmaxLikelihood)
@@ -161,12 +185,19 @@ class Softmax(Classes):
         half = torch.special.ndtri(engine.draw(num_sets * count, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
         sets = [torch.cat([part, -part]).to(mean) for part in half.split(count)]
         roots = variance.sqrt() if covariance is None else psd_safe_cholesky(covariance)
-        pieces = []
-        for draw in range(len(mean)):
-            points = sets[draw % num_sets]
-            for centre, root in _row_chunks(mean[draw], roots[draw]):
-                f = centre.unsqueeze(-2) + (points * root.unsqueeze(-2) if covariance is None else points @ root.mT)
-                pieces.append(self._logits(f).log_softmax(-1).logsumexp(-2) - math.log(len(points)))
+
+        def average(centre: Tensor, root: Tensor, points: Tensor) -> Tensor:
+            f = centre.unsqueeze(-2) + (points * root.unsqueeze(-2) if covariance is None else points @ root.mT)
+            return self._logits(f).log_softmax(-1).logsumexp(-2) - math.log(2 * count)
+
+        if is_traced(mean):  # a graph cannot loop over the rows, and is smaller without a loop over the draws
+            return average(mean, roots, torch.stack(sets)[(slice(None), *[None] * (mean.dim() - 2))])
+        rows = (part.flatten(1, mean.dim() - 2) for part in (mean, roots))
+        pieces = [
+            average(*chunk, sets[draw % num_sets])
+            for draw, own in enumerate(zip(*rows, strict=True))
+            for chunk in zip(*(part.split(256) for part in own), strict=True)
+        ]
         return torch.cat(pieces).unflatten(0, mean.shape[:-1])
 
 
@@ -192,10 +223,3 @@ def label_log_probs(log_probs: Tensor, y: Tensor, name: str) -> Tensor:
     """The entries of ``log_probs`` (``... x n x C``) that the labels ``y`` pick. ``name`` is for the error."""
     labels = check_labels(y, log_probs.size(-1), name).to(log_probs.device, torch.long)
     return log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
-
-
-def _row_chunks(mean: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    rows = mean.flatten(0, mean.dim() - 2), other.flatten(0, mean.dim() - 2)
-    if is_traced(mean):  # a graph cannot loop over the rows
-        return iter([rows])
-    return zip(rows[0].split(256), rows[1].split(256), strict=True)

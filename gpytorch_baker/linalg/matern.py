@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._utils.gradients import differentiable_gradients
+from .._utils.host import is_traced
 
 LOG2_E = math.log2(math.e)
 
@@ -23,11 +24,16 @@ def matern_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor)
     >>> round(matern_matrix(1.5, zero, zero + 1, zero, zero).item(), 4)
     0.7358
     """
+    if is_traced(a) or is_traced(b):
+        return _of_distances(nu, torch.cdist(a, b, p=2), log_a, log_b)
     return _Matern.apply(nu, a, b, log_a, log_b)
 
 
 def _plain_matrix(nu: float, a: Tensor, b: Tensor, log_a: Tensor, log_b: Tensor) -> Tensor:
-    r = (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1).clamp_min(1e-30).sqrt()
+    return _of_distances(nu, (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1).clamp_min(1e-30).sqrt(), log_a, log_b)
+
+
+def _of_distances(nu: float, r: Tensor, log_a: Tensor, log_b: Tensor) -> Tensor:
     return (1 + (nu > 1) * r + (nu > 2) * r.square() / 3) * (log_a + log_b.mT - r).exp()
 
 

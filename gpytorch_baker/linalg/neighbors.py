@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,8 +73,10 @@ class Projection:
         shares = (values / values[0]) ** 2 if values[0] else np.ones(1)
         self.slack = max(math.sqrt(shares.sum() ** 2 / (shares**2).sum() / 3) - 1, 0.0)
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        return points - self.center if self.slack is None else (points - self.center) @ self.axes
+    def __call__(self, points: Any) -> Any:
+        """Of an array or a tensor."""
+        same = torch.from_numpy if isinstance(points, torch.Tensor) else np.asarray
+        return points - same(self.center) if self.slack is None else (points - same(self.center)) @ same(self.axes)
 
 
 class WithinGroups:
@@ -95,6 +98,11 @@ class WithinGroups:
         """A new group takes the place of another, whose rows do no harm."""
         groups = self.known.searchsorted(_as_keys(codes)).clip(max=len(self.known) - 1)
         return np.column_stack([self.projection(points), self.places[groups]])
+
+    def traced(self, points: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+        known = torch.from_numpy(self.known.view(np.float64).reshape(len(self.known), -1))
+        groups = (codes.unsqueeze(-2) == known).all(-1).long().argmax(-1, keepdim=True)
+        return torch.cat([self.projection(points), torch.from_numpy(self.places)[groups]], 1)
 
 
 def _as_keys(codes: np.ndarray) -> np.ndarray:
@@ -134,15 +142,25 @@ class NeighborSearch:
         :param before: For each query, the position before which its rows must lie.
         :return: Positions, with -1 in the place of a repeat and where there are too few rows.
         """
-        size = len(self.points)
-        count = min(count, size)
-        found = [self.nearest(queries, count, size) if before is None else self._earlier(queries, count, before)]
-        while (size := size // COARSENING) >= count:
-            found.append(self.nearest(queries, math.isqrt(count), size))
-        positions = np.concatenate(found, 1)
+        (count, size), *coarser = self._scales(count)
+        found = self.nearest(queries, count, size) if before is None else self._earlier(queries, count, before)
+        positions = np.concatenate([found, *(self.nearest(queries, *scale) for scale in coarser)], 1)
         if before is not None:
             positions[positions >= before[:, None]] = -1
         return without_repeats(positions)
+
+    def _scales(self, count: int) -> list[tuple[int, int]]:
+        """For each scale, the number of neighbours and that of the rows."""
+        scales = [(count := min(count, len(self.points)), len(self.points))]
+        while scales[-1][1] // COARSENING >= count:
+            scales.append((math.isqrt(count), scales[-1][1] // COARSENING))
+        return scales
+
+    def traced_neighbors(self, queries: torch.Tensor, count: int) -> torch.Tensor:
+        """:meth:`neighbors` for a graph, which compares each query with all rows. Repeats stay."""
+        points = torch.from_numpy(self.points)
+        distances = (self._squares if self.slack is None else (points * points).sum(1)) - 2 * queries @ points.mT
+        return torch.cat([distances[:, :size].topk(own, largest=False).indices for own, size in self._scales(count)], 1)
 
     def earlier_neighbors(self, positions: np.ndarray, count: int) -> np.ndarray:
         """The :meth:`neighbors` of some of the rows among those before them. The first ``MAX_KEPT`` are remembered."""

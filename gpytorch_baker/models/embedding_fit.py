@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import one_hot
 
 from .._utils.checks import check_tensor
 from .._utils.seeds import permutation
@@ -101,7 +101,8 @@ class EmbeddingFit:
     """Fits an :class:`EmbeddingGP` in closed form: exact up to 2,048 rows, and beyond with that many inducing points.
 
     :param embeddings: ``n x d``; or ``n x V x d``, with ``V`` augmented views of each row.
-    :param y: Standardized targets ``n x T``; or ``n`` class labels, from 0.
+    :param y: Standardized targets ``n x T``; ``n`` class labels, from 0; or for several labels to a row, integers
+        ``n x L`` that are 0 or 1.
     :param weights: How often each row was observed, ``n``.
     :ivar model: In float64. A classifier's goes with a softmax.
     :ivar noise: A regression's noise variances, ``T``.
@@ -115,12 +116,12 @@ class EmbeddingFit:
     def __init__(self, embeddings: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
         x, self.y = check_tensor("embeddings", embeddings), check_tensor("y", y)
         self.x, self.has_classes = x.unsqueeze(1) if x.dim() == 2 else x, not y.is_floating_point()
-        if self.x.dim() != 3 or y.dim() != 2 - self.has_classes or len(y) != len(x):
+        if self.x.dim() != 3 or y.dim() not in (2, 2 - self.has_classes) or len(y) != len(x):
             raise ValueError(
                 f"embeddings must be n x d, and y either n x T targets or n integer labels, but they are "
                 f"{tuple(x.shape)} and {tuple(y.shape)}. Give one target as a column."
             )
-        self.targets = (one_hot(y) if self.has_classes else y).double()
+        self.targets = (one_hot(y) if y.dim() == 1 else y).double()
         self.weights = torch.ones_like(self.targets[:, 0]) if weights is None else weights.double()
         self.offset = self.weights @ self.targets / self.weights.sum()
         self.center, self.scale = center_and_scale(self.x[permutation(len(x))[:MAX_POINTS]].flatten(0, 1).double())
@@ -136,6 +137,7 @@ class EmbeddingFit:
         state = {"center": self.center, "scale": self.scale, "lengthscale": points.new_tensor(regression.lengthscale)}
         state |= {"points": points, "weights": scale * weights if self.has_classes else weights, "offset": offset}
         state["outputscale"] = scale
+        state["radius"] = max((chunk.double() - self.center).norm(dim=-1).max() for chunk in self.x.split(CHUNK_ROWS))
         if not self.has_classes:
             state["root"] = regression.basis * (regression.values / (regression.values + noise)).sqrt()
         model = EmbeddingGP(len(points), points.size(1), len(offset), not self.has_classes).to(points)
@@ -153,13 +155,13 @@ class EmbeddingFit:
         features, labels, candidates = regression.features(views.z), self.y[rows], []
         # What each view counts for. Together they make Kish's effective number of rows.
         counts = views.weight / views.weight.square().sum() * views.weight.sum() / views.z.size(1)
-        if self.has_classes:  # the only row of its class says nothing of how well that class is predicted
+        if labels.dim() == 1:  # the only row of its class says nothing of how well that class is predicted
             counts = counts * (labels.bincount()[labels] > 1).to(counts).view(-1, 1, 1)
         for share in NOISES:
             noise = share * (1 - math.exp(-(lengthscale**-2)))
             latent = regression.left_out(features, views, noise)
             if self.has_classes:
-                loss, scale, offset = _fit_softmax(latent.mean, labels, counts, self.offset)
+                loss, scale, offset = _fit_logits(latent.mean, labels, counts, self.offset)
             else:
                 loss, scale, offset = *_fit_scales(latent, views, counts, noise), self.offset
             loss += _penalty(math.log(share), NOISE_PRIOR) + _penalty(math.log(lengthscale), LENGTHSCALE_PRIOR)
@@ -178,7 +180,7 @@ class EmbeddingFit:
         """The weighted negative log likelihood of each of these training rows, given the others."""
         (mean, variance, _), y = self.left_out(rows), self.y[rows]
         if self.has_classes:
-            losses = cross_entropy(mean, y, reduction="none")
+            losses = -_label_log_probs(mean, y)
         else:
             losses = -torch.distributions.Normal(mean, (variance + self.noise).sqrt()).log_prob(y).sum(-1)
         return losses * self.weights[rows] / self.weights[rows].mean()
@@ -196,25 +198,37 @@ def _fit_scales(latent: Moments, views: Views, counts: Tensor, noise: float) -> 
     return (counts * (scale * variance).log()).sum().item() / 2, scale
 
 
+def _label_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
+    """For logits ``... x n x C``: under a softmax, or for labels ``n x C`` under a probit for each. ``... x n``."""
+    if labels.dim() > 1:
+        return torch.special.log_ndtr(logits * (2 * labels - 1)).sum(-1)
+    return (logits.log_softmax(-1) * one_hot(labels, logits.size(-1))).sum(-1)
+
+
 @torch.enable_grad()
-def _fit_softmax(means: Tensor, labels: Tensor, counts: Tensor, shares: Tensor) -> tuple[float, Tensor, Tensor]:
+def _fit_logits(means: Tensor, labels: Tensor, counts: Tensor, shares: Tensor) -> tuple[float, Tensor, Tensor]:
     r"""The loss, and the factors and offsets of the logits :math:`e^a (C p)^{-g} \mu + b \log p`.
 
-    :param shares: :math:`p`, those of the :math:`C` classes. The regression shrinks the rare ones most.
+    :param shares: :math:`p`, those of the :math:`C` classes. The regression shrinks the rare ones most. For
+        several labels to a row, :math:`4 p (1 - p)` takes the place of :math:`C p`, and the probit that of the log.
     """
+    sizes, baseline = len(shares) * shares, shares.log()
+    if labels.dim() > 1:
+        shares = (shares * len(labels) + 0.5) / (len(labels) + 1)
+        sizes, baseline = 4 * shares * (1 - shares), torch.special.ndtri(shares)
     prior_mean, prior_stddev = means.new_tensor(SOFTMAX_PRIORS).unbind(-1)
     raw = prior_mean.clone().requires_grad_()
     optimizer = torch.optim.LBFGS([raw], tolerance_change=1e-3, line_search_fn="strong_wolfe")
 
     def factors() -> Tensor:
-        return raw[0].exp() * (len(shares) * shares) ** -raw[1]
+        return raw[0].exp() * sizes ** -raw[1]
 
     def loss() -> Tensor:
-        log_probs = (factors() * means + raw[2] * shares.log()).log_softmax(-1)
+        log_probs = _label_log_probs((factors() * means + raw[2] * baseline).transpose(0, 1), labels)
         value = ((raw - prior_mean) / prior_stddev).square().sum() / 2
-        value = value - (counts * log_probs.take_along_dim(labels.view(-1, 1, 1), -1)).sum()
+        value = value - (counts.flatten() * log_probs).sum()
         (raw.grad,) = torch.autograd.grad(value, raw)
         return value.detach()
 
     optimizer.step(loss)
-    return loss().item(), factors().detach(), raw[2].detach() * shares.log()
+    return loss().item(), factors().detach(), raw[2].detach() * baseline

@@ -25,8 +25,10 @@ class EmbeddingGP(nn.Module):
 
     .. math:: \mu(z) = m + k(z, Z) \, A, \qquad \sigma^2(z) = s^2 (1 - \|k(z, Z) R\|^2)
 
-    A classifier's outputs are logits, and have no variance. :class:`EmbeddingFit` makes a fitted one. The constructor
-    takes only the sizes, to load a ``state_dict`` into.
+    Beyond the ``radius`` within which the training embeddings lie, the excess is one more coordinate of :math:`z`. So
+    far embeddings get the prior. A classifier's outputs are logits, and have no variance.
+
+    :class:`EmbeddingFit` makes a fitted one. The constructor takes only the sizes, to load a ``state_dict`` into.
 
     :param num_points: The rows of :math:`Z`.
     :param has_variance: False for a classifier.
@@ -42,12 +44,13 @@ class EmbeddingGP(nn.Module):
     offset: Tensor
     root: Tensor | None
     outputscale: Tensor
+    radius: Tensor
 
     def __init__(self, num_points: int, num_dims: int, num_outputs: int, has_variance: bool = True) -> None:
         super().__init__()
         self.num_outputs = num_outputs
         self.weights = nn.Parameter(torch.zeros(num_points, num_outputs), requires_grad=False)
-        shapes = {"center": [num_dims], "scale": [], "lengthscale": [], "points": [num_points, num_dims]}
+        shapes = {"center": [num_dims], "scale": [], "lengthscale": [], "radius": [], "points": [num_points, num_dims]}
         for name, shape in (shapes | {"offset": [num_outputs], "outputscale": [num_outputs]}).items():
             self.register_buffer(name, torch.ones(shape))
         self.register_buffer("root", torch.zeros(num_points, num_points) if has_variance else None)
@@ -62,9 +65,16 @@ class EmbeddingGP(nn.Module):
         """:math:`z`, for embeddings ``n x d``."""
         return about_unit_length(x.to(self.center) - self.center, self.scale)
 
+    def _excess(self, x: Tensor) -> Tensor:
+        return ((x.to(self.center) - self.center).norm(dim=-1, keepdim=True) - self.radius).clamp_min(0) / self.scale
+
+    def _cross(self, x: Tensor) -> Tensor:
+        logs = log_kernel(self.normalized(x), self.points, self.lengthscale)
+        return (logs - (self._excess(x) / self.lengthscale).square() / 2).exp()
+
     def moments(self, x: Tensor) -> Moments:
         """``n x T``"""
-        cross = log_kernel(self.normalized(x), self.points, self.lengthscale).exp()
+        cross = self._cross(x)
         return self._with_variance(self.offset + cross @ self.weights, cross)
 
     def _with_variance(self, mean: Tensor, cross: Tensor) -> Moments:
@@ -75,10 +85,10 @@ class EmbeddingGP(nn.Module):
 
     def covariances(self, x: Tensor) -> Tensor:
         """``T x n x n``"""
-        z = self.normalized(x)
+        z = torch.cat([self.normalized(x), self._excess(x)], -1)
         if self.root is None:
             return z.new_zeros(self.num_outputs, len(z), len(z))
-        explained = log_kernel(z, self.points, self.lengthscale).exp() @ self.root
+        explained = self._cross(x) @ self.root
         return self.outputscale.view(-1, 1, 1) * (log_kernel(z, z, self.lengthscale).exp() - explained @ explained.mT)
 
     def forward(self, x: Tensor) -> Tensor | MultivariateNormal:

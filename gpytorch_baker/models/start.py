@@ -17,6 +17,7 @@ from .._utils.parameters import set_constrained
 from ..initialization.inputs import DISTANCE_KERNELS
 from ..initialization.targets import set_variance
 from ..kernels.bridged_kernel import BridgedKernel
+from ..likelihoods.classes import MultiLabelLikelihood
 from ..linalg.kernel_matrices import dense_float64
 from ..linalg.weight_space import condition
 from .strategies import HeadStrategy
@@ -29,6 +30,8 @@ NOISE = 10.0  # the noise variance of such a target
 
 def latent_targets(y: Tensor, num_outputs: int, likelihood: nn.Module | None) -> Tensor | None:
     """Latent values (``n x num_outputs``) that would give the labels ``y`` (``n x 1``), or None if it holds none."""
+    if isinstance(likelihood, MultiLabelLikelihood):
+        return MARGIN * (y.double() - 0.5)
     if y.dim() != 2 or y.size(-1) != 1:
         return None
     y = y.squeeze(-1).double()

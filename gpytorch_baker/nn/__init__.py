@@ -5,6 +5,7 @@ from .extractor import BatchNormExtractor
 from .field import BaKerField
 from .layers import BaKerConv2d, BaKerLinear
 from .networks import BaKerNet
+from .sequences import pad_sequences
 from .statistics import collect_statistics
 from .tempering import temper
 
@@ -15,6 +16,7 @@ __all__ = [
     "BaKerNet",
     "BatchNormExtractor",
     "collect_statistics",
+    "pad_sequences",
     "parameter_groups",
     "temper",
 ]

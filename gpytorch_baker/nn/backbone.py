@@ -1,6 +1,5 @@
 """Any network as a map from inputs to one embedding for each."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ from .._utils.host import BatchNorm, replicate
 from .._utils.precision import backbone_precision
 from .._utils.seeds import generator_for
 from .._utils.source import Source
+from .pooling import Pooling, pooled_output
+from .sequences import for_each_length
 
-Pooling = str | Callable[[Any], Tensor]
-EMBEDDING_KEYS = ("sentence_embedding", "image_embeds", "text_embeds")
 BACKBONE_FACTOR = 0.01
 
 
@@ -35,6 +34,8 @@ class Backbone(nn.Module):
     >>> Backbone(Encoder())({"input_ids": tokens, "attention_mask": mask})
     tensor([[1.5000]])
     """
+
+    takes_sequences = False  # whether its inputs come from ``pad_sequences``
 
     def __init__(self, module: nn.Module, pooling: Pooling = "auto", trainable: bool = False) -> None:
         super().__init__()
@@ -64,7 +65,7 @@ class Backbone(nn.Module):
         count, x = count_rows(x), map_tensors(self._converted, x)
         needs_gradient = self.trainable or any(part.requires_grad for part in tensors_of(x))
         with torch.set_grad_enabled(torch.is_grad_enabled() and needs_gradient), backbone_precision():
-            embeddings = self._embeddings(x)
+            embeddings = for_each_length(self._of_sequences, x) if self.takes_sequences else self._embeddings(x)
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2 or embeddings.size(0) != count:
             got = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
             raise ValueError(
@@ -79,6 +80,13 @@ class Backbone(nn.Module):
         with torch.set_grad_enabled(torch.is_grad_enabled() and any(part.requires_grad for part in tensors_of(x))):
             return torch.cat([backbone(batch) for batch, _ in Source(x, True).epoch(generator_for(0), verbose)])
 
+    def _embeddings(self, x: Any) -> Any:
+        return pooled_output(self.module, x, self.pooling)
+
+    def _of_sequences(self, x: Tensor) -> Any:
+        """torch's recurrent layers have the channels last."""
+        return self._embeddings(x.mT if isinstance(self.module, nn.RNNBase) else x)
+
     def _converted(self, part: Tensor) -> Tensor:
         part = check_tensor("The backbone's input", part, in_step=self.training)
         like = next(self.module.parameters(), None)
@@ -86,66 +94,22 @@ class Backbone(nn.Module):
             return part
         return part.to(like.device, dtype_of(self.module) if part.is_floating_point() else None)
 
-    def _embeddings(self, x: Any) -> Any:
-        args, keywords = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
-        module: Any = self.module
-        if hasattr(module, "forward_features") and hasattr(module, "forward_head"):  # timm: leave out the classifier
-            output = module.forward_features(*args, **keywords)
-            if self.pooling == "auto":
-                return module.forward_head(output, pre_logits=True)
-            output = output.movedim(-1, 1) if getattr(module, "output_fmt", None) == "NHWC" else output
-        else:
-            output = module(*args, **keywords)
-        if callable(self.pooling):
-            return self.pooling(output)
-        pooler = getattr(module, "pooler", None)  # a linear layer in it is seldom trained to give embeddings
-        has_linear = isinstance(pooler, nn.Module) and any(isinstance(part, nn.Linear) for part in pooler.modules())
-        pooled = (*EMBEDDING_KEYS, *["pooler_output"] * (not has_linear)) if self.pooling == "auto" else ()
-        return _pooled(_chosen(output, pooled), self.pooling, args, keywords)
 
+def is_untrained(module: nn.Module) -> bool:
+    """Whether it has layers, and all are as torch or a library starts them.
 
-def _chosen(output: Any, pooled: tuple[str, ...]) -> Any:
-    """The tensor to pool. Of a dict, that is the first of the keys ``pooled`` that it has, or else its states."""
-    if isinstance(output, Mapping):
-        for key in (*pooled, "last_hidden_state", "token_embeddings"):
-            if output.get(key) is not None:
-                return output[key]
-        raise ValueError(
-            f"The backbone's output has {list(output)}, and no hidden states. Pass pooling=, a function that chooses "
-            "among them; of a Hugging Face model with a task head, pass its base_model."
-        )
-    if isinstance(output, (tuple, list)):  # a list is a feature map from each stage, and a tuple starts with the states
-        return output[-1 if isinstance(output, list) else 0]
-    return output
-
-
-def _pooled(states: Any, pooling: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    if not isinstance(states, Tensor) or states.dim() < 3:
-        return states
-    if states.dim() > 3:
-        if pooling not in ("auto", "mean"):
-            raise ValueError(f'pooling="{pooling}" is for sequences, but the backbone gives feature maps. Use "mean".')
-        return states.flatten(2).mean(-1)
-    mask = _mask(states, args, keywords)
-    if pooling in ("cls", "last"):  # padding may be on either side
-        position = mask.argmax(1) if pooling == "cls" else mask.size(1) - 1 - mask.flip(1).argmax(1)
-        return states.take_along_dim(position.view(-1, 1, 1), 1).squeeze(1)
-    return states.where(mask.unsqueeze(-1) > 0, 0).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)
-
-
-def _mask(states: Tensor, args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
-    """1 for each token that is no padding, ``n x T``."""
-    if keywords.get("src_key_padding_mask") is not None:  # torch's own marks the padding
-        return (keywords["src_key_padding_mask"] == 0).long()
-    if (given := keywords.get("attention_mask")) is not None and given.shape != states.shape[:2]:
-        raise ValueError(
-            f"The attention_mask is {tuple(given.shape)}, but the backbone's states are {tuple(states.shape)}, so the "
-            "padding cannot be left out. Pass pooling=, a function from the backbone's output to an n x d tensor."
-        )
-    for mask in (given, keywords.get("mask"), *args[1:2]):
-        if isinstance(mask, Tensor) and mask.shape == states.shape[:2]:
-            return (mask != 0).long()
-    return torch.ones_like(states[..., 0], dtype=torch.long)
+    That is: a norm's weights are equal, and any other's lie within torch's first bound, or beside a bias of zero.
+    """
+    signs = []
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            signs += [part.abs().max() > 1.01 * layer.hidden_size**-0.5 for part in layer.parameters()]
+        elif isinstance(weight := getattr(layer, "weight", None), Tensor) and weight.is_floating_point():
+            if weight.dim() == 1:
+                signs.append(weight.max() > weight.min())
+            elif isinstance(bias := getattr(layer, "bias", None), Tensor):
+                signs.append(bias.any() & (weight.abs().max() > 1.01 * weight[0].numel() ** -0.5))
+    return bool(signs) and not any(signs)
 
 
 def center_and_scale(embeddings: Tensor) -> tuple[Tensor, Tensor]:

@@ -80,8 +80,10 @@ class TableNetwork(nn.Module):
 
 
 def default_extractor(shape: torch.Size, num_outputs: int, num_draws: int) -> BatchNormExtractor:
-    """For inputs of this shape: rows, or ``channels x height x width``."""
+    """For inputs of this shape: rows, ``channels x height x width``, or those of ``pad_sequences``."""
     num_features = max(NUM_FEATURES, min(num_outputs, WIDTHS[-1]))
+    if len(shape) == 2:
+        return BatchNormExtractor.sequence(shape[0] - 1, num_features=num_features, num_draws=num_draws)
     if len(shape) == 1:
         network: nn.Module = TableNetwork(shape[0], num_features)
     else:  # the paper's two convolutions, and one more for each halving that a large image needs

@@ -16,10 +16,12 @@ from .._utils.protocols import inherits
 from .._utils.rows import takes_indices
 from ..draws import RandomModule, random_modules
 from . import architectures
-from .backbone import Backbone, Embeddings, Pooling, about_unit_length, center_and_scale
+from .backbone import Backbone, Embeddings, about_unit_length, center_and_scale
 from .inducing import LeadingRowStatistics, leading_row_statistics
+from .pooling import Pooling
+from .sequences import SequenceNetwork
 from .spectral import SpectralBound
-from .stacked import StackedNetwork, can_stack
+from .stacked import StackedNetwork, can_stack, run_tiled
 from .staleness import InputScale, sources
 from .standardize import Standardize
 
@@ -118,6 +120,21 @@ class BatchNormExtractor(RandomModule):
         network = architectures.mlp(num_dims, widths, num_features)
         return cls(network, num_features=num_features, input_shape=(num_dims,), **options)
 
+    @classmethod
+    def sequence(cls, num_channels: int, *, num_features: int = 16, num_draws: int = 32) -> "BatchNormExtractor":
+        """Four batch-normalized convolutions along the steps, and their mean and maximum, for sequences of any lengths.
+
+        It takes ``n x num_channels x steps``, or for unequal lengths what :func:`pad_sequences` gives. The padding
+        enters neither the statistics nor the pooling.
+
+        >>> from gpytorch_baker.nn import pad_sequences
+        >>> BatchNormExtractor.sequence(3)(pad_sequences([torch.randn(3, 20), torch.randn(3, 7)])).shape
+        torch.Size([2, 16])
+        """
+        extractor = cls(SequenceNetwork(num_channels, num_features), num_features=num_features, num_draws=num_draws)
+        extractor._input_ndim = 2
+        return extractor
+
     @staticmethod
     def on(
         backbone: nn.Module,
@@ -136,7 +153,8 @@ class BatchNormExtractor(RandomModule):
         :param trainable: Fine-tune the backbone; :func:`~gpytorch_baker.nn.parameter_groups` gives it a lower rate.
             If False, it is put in eval mode and its gradients are switched off. It is not copied.
         :param pooling: ``"auto"`` takes the embedding of a timm or Hugging Face model that has one, and otherwise the
-            ``"mean"``: over the tokens of ``n x T x d`` that a mask keeps, or over the pixels of ``n x d x H x W``.
+            ``"mean"``: over the tokens that a mask keeps, or over the pixels. The network's layers tell which
+            dimension has the channels.
             ``"cls"`` and ``"last"`` take the first and the last token. A function maps the output to ``n x d``.
 
         >>> extractor = BatchNormExtractor.on(nn.Conv2d(3, 64, 3), num_features=4)
@@ -291,7 +309,10 @@ class BatchNormExtractor(RandomModule):
         rows = self._rows(x)
         with backbone_precision():
             outputs = self._on_stored_statistics(rows, range(num_draws))
-        features = torch.stack([self._checked(output, rows.size(0)) for output in outputs])
+        if isinstance(outputs, Tensor):
+            features = self._checked(outputs.flatten(0, 1), num_draws * rows.size(0))
+        else:
+            features = torch.stack([self._checked(output, rows.size(0)) for output in outputs])
         return features.reshape(num_draws, *self.leading_shape(x), self.num_features)
 
     def _rows(self, x: Tensor) -> Tensor:
@@ -370,6 +391,10 @@ class BatchNormExtractor(RandomModule):
             buffers = {name: buffers[name] for name, _ in network.named_buffers() if name in buffers}
             # Its first layer may work in place.
             network.register_forward_pre_hook(lambda _, args: args[0].clone() if isinstance(args[0], Tensor) else None)
+        if is_traced(rows) and self.spectral is None and isinstance(rows, Tensor):  # one batch makes a small graph
+            own = {self.network.get_submodule(name): pair for name, pair in self._statistics().items()}
+            if (outputs := run_tiled(network, rows, own, draws)) is not None:
+                return outputs  # type: ignore[return-value]
         return [self._run(network, rows, {name: values[k] for name, values in buffers.items()}) for k in draws]
 
     def _num_frozen_stages(self) -> int:

@@ -1,12 +1,16 @@
 """A ``Sequential`` network under many sets of batch-norm statistics at once."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from .._utils.host import has_forward_hooks, is_traced
+from .sequences import MaskedBatchNorm1d
 from .standardize import Standardize
 
 CHUNK_SIZE = 2**24  # a bound on the entries of a chunk's activations, so that they stay in the CPU's cache
@@ -69,9 +73,8 @@ class StackedNetwork(nn.Module):
 
     def forward(self, x: Tensor, draws: range) -> Tensor:
         """Map ``n x ...`` to ``len(draws) x n x ...``."""
-        if is_traced(x):  # a graph cannot loop over the rows, so images save memory by taking one draw at a time
-            shared, size = self.stem(x), 1 if x.dim() > 2 else len(draws)
-            return torch.cat([self._run_body(shared, slice(k, k + size)) for k in draws[::size]])
+        if is_traced(x):  # a graph cannot loop over the rows
+            return self._run_body(self.stem(x), slice(draws.start, draws.stop))
         num_rows = max(CHUNK_SIZE // (self.width * math.prod(x.shape[2:])), 1)
         groups = [slice(k, min(k + num_rows, draws.stop)) for k in draws[::num_rows]]
         pieces = []
@@ -88,6 +91,33 @@ class StackedNetwork(nn.Module):
             else:
                 x = step(x)
         return x.unflatten(0, shape)
+
+
+class _OtherRowsError(Exception):
+    pass
+
+
+def run_tiled(
+    network: nn.Module, x: Tensor, statistics: Mapping[nn.Module, tuple[Tensor, Tensor]], draws: range
+) -> Tensor | None:
+    """Any network on a copy of ``x`` for each draw, as one batch: ``len(draws) x n x ...``. This is for an export.
+
+    It gives None if a batch-norm layer has a ``forward`` of the user's, or does not get one row for each input.
+    """
+    shape, own = (len(draws), x.size(0)), slice(draws.start, draws.stop)
+
+    def normalize(layer: nn.Module, rows: Tensor, *_: Tensor) -> Tensor:
+        if rows.size(0) != shape[0] * shape[1]:
+            raise _OtherRowsError
+        return _Affine(layer, *statistics[layer])(rows.unflatten(0, shape), own).flatten(0, 1)
+
+    if not all(type(layer) in (*NORMS, MaskedBatchNorm1d) for layer in statistics):
+        return None
+    with ExitStack() as stack, suppress(_OtherRowsError):
+        for layer in statistics:
+            stack.enter_context(patch.object(layer, "forward", functools.partial(normalize, layer)))
+        return network(x.expand(len(draws), *x.shape).flatten(0, 1)).unflatten(0, shape)
+    return None
 
 
 class _Affine(nn.Module):

@@ -6,7 +6,6 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
-from scipy.stats import chi2
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, SubsetRandomSampler
 
@@ -19,10 +18,9 @@ from .._utils.seeds import generator_for, new_seed, seeded
 from .._utils.source import LOADER_OPTIONS
 from ..draws import RandomModule, random_modules
 from .extractor import BatchNormExtractor
+from .sequences import MaskedBatchNorm1d, masked_moments
 from .staleness import InputScale, is_enough, record_finished, warn_of_other_inputs
 
-MIN_REFERENCE = 16  # random batches, to tell how much their means vary
-SIGNIFICANCE = 1e-3
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
@@ -34,7 +32,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     spectral bound catches up with the last optimizer step.
 
     :param x: The training inputs, through which the minibatches go in shuffled passes, or a ``DataLoader``, whose
-        first batches are used. If it does not shuffle and they differ from random ones, its rows are shuffled.
+        first batches are used. If it does not shuffle, its rows are shuffled.
     :param batch_size: The size of a minibatch, if ``x`` is a tensor. Use the one that the model was trained with.
 
     >>> extractor = BatchNormExtractor.mlp(3, widths=[10], num_draws=8)
@@ -57,7 +55,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     with torch.no_grad(), full_precision():
         if isinstance(x, DataLoader):
             with seeded(check_count("seed", seed, minimum=0)):  # it shuffles and augments with the global generator
-                recorders = _record_loader(model, x, count)
+                recorders = _record(model, _loader_batches(model, _shuffled(x)), count, torch.default_generator)
         else:
             generator = generator_for(seed)
             recorders = _record(model, _minibatches(model, x, batch_size, generator), count, generator)
@@ -110,27 +108,14 @@ def _record(
     return recorders
 
 
-def _record_loader(model: nn.Module, loader: DataLoader, count: int) -> list["_Recorder"]:
-    """Use the loader's batches, unless it goes in order and they are no random samples, as when it is sorted."""
-    recorders = _record(model, _loader_batches(model, loader), count, torch.default_generator)
-    if (shuffled := _shuffled(loader)) is None:
-        return recorders
-    reference = _record(model, _loader_batches(model, shuffled), max(count, MIN_REFERENCE), torch.default_generator)
-    own, usual = (torch.cat([torch.stack(each.draws)[:, 0] for each in run], -1) for run in (recorders, reference))
-    variance, mean = torch.var_mean(usual, 0)
-    ratios = ((own - mean).square().mean(0) / variance)[variance > 0]
-    # The channels may all be one signal, so only the batches count as degrees of freedom.
-    return reference if chi2.sf(count * ratios.mean().item(), count) < SIGNIFICANCE else recorders
-
-
-def _shuffled(loader: DataLoader) -> DataLoader | None:
-    """A loader of the same rows in a random order, if this one is known to go in a fixed one."""
+def _shuffled(loader: DataLoader) -> DataLoader:
+    """If it goes in a fixed order, which may be sorted, a loader of the same rows in a random one."""
     batches: Any = loader.batch_sampler
     rows = batches.sampler if type(batches) is BatchSampler else None
     if not (
         isinstance(rows, (SequentialSampler, Sequence)) or (isinstance(rows, DistributedSampler) and not rows.shuffle)
     ):
-        return None
+        return loader
     options = {name: getattr(loader, name) for name in LOADER_OPTIONS}
     return DataLoader(loader.dataset, batches.batch_size, sampler=SubsetRandomSampler(list(rows)), **options)
 
@@ -224,7 +209,10 @@ class _Recorder:
 
     def _record(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
         x = args[0][: len(args[0]) - self.num_inducing].to(self.extractor.means.dtype)
-        variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
+        if isinstance(layer, MaskedBatchNorm1d):
+            variance, mean = masked_moments(x, args[1][: len(x)], (0, 2))
+        else:
+            variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
         moments = torch.stack([mean, variance])
         if not moments.isfinite().all():
             raise ValueError("The network gives NaN or infinite values. Train it again with a lower learning rate.")

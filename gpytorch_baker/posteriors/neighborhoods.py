@@ -10,6 +10,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from .._utils.host import is_traced
 from ..kernels.metric import stationary_inputs
 from ..kernels.terms import Term, covariance_of_terms
 from ..linalg.neighbors import NeighborSearch, Projection, WithinGroups, row_order, suits_scan, without_repeats
@@ -64,9 +65,27 @@ class Neighborhoods:
 
     def of_points(self, kernel: Kernel, x: Tensor, count: int) -> Tensor:
         """Among all rows, for ``m x d`` points."""
+        if is_traced(x):
+            return self._traced(kernel, x, count)
         points, codes = embed(kernel, x, self.batch_shape)
         pairs = zip(self.searches, self._viewed(self._project(points), codes), strict=True)
         return self._indices([map(NeighborSearch.neighbors, *pair, self._counts(count)) for pair in pairs])
+
+    def _traced(self, kernel: Kernel, x: Tensor, count: int) -> Tensor:
+        codes: dict[Any, Tensor] = {}
+        points = stationary_inputs(kernel, x, codes=codes).double().expand(*self.batch_shape, -1, -1)
+        members = []
+        for own, projection, views, searches in zip(
+            points.reshape(-1, *points.shape[-2:]), self.projections, self.views, self.searches, strict=True
+        ):
+            own = projection(own)
+            queries = [own, *(view.traced(own, c.double()) for view, c in zip(views, codes.values(), strict=True))]
+            members.append(
+                torch.cat(list(map(NeighborSearch.traced_neighbors, searches, queries, self._counts(count))), 1)
+            )
+        positions = torch.stack(members, 1).reshape(x.size(0), *self.batch_shape, -1)
+        is_repeat = (positions.unsqueeze(-1) == positions.unsqueeze(-2)).tril(-1).any(-1)
+        return torch.from_numpy(self.order)[positions].masked_fill(is_repeat, -1)
 
     def of_rows(self, index: Tensor, count: int) -> Tensor:
         """Among the rows that come earlier in the random order, for ``m`` of the rows themselves."""

@@ -8,7 +8,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import BlockInterleavedLinearOperator, DenseLinearOperator
 from torch import Tensor, nn
 
-from .._utils.host import is_traced, is_transformed
+from .._utils.host import is_traced, is_transformed, untraced
 from ..kernels.terms import covariance_of_terms
 from ..linalg.dense import Conditional, join
 from ..linalg.moments import Moments
@@ -112,8 +112,9 @@ class NeighborPosterior(Posterior):
         else:
             others = self._cached(self._prior_of_all)
         y, noise = gather(known.y, index), gather(known.noise, index)
-        size = max(CHUNK_ENTRIES // (index[0].numel() * index.size(-1)), 1)
-        for chunk in torch.arange(len(index), device=index.device).split(size):
+        size = max(CHUNK_ENTRIES // (index.shape[1:].numel() * index.size(-1)), 1)
+        rows = torch.arange(index.size(0), device=index.device)
+        for chunk in [rows] if is_traced(rows) else rows.split(size):
             last = own.take(chunk.view(-1, *[1] * known.y.dim()))
             prior = others.take(places[chunk]).map(lambda *parts: join(parts), last)
             covariance = covariance_of_terms(prior.terms) if split is None else split.local_covariance(prior.terms)
@@ -159,7 +160,13 @@ class NeighborPosterior(Posterior):
     def forward(self, *inputs: Tensor) -> Moments:
         (x,) = inputs
         if is_traced(x):
-            raise TypeError("A NearestNeighborGP cannot be exported, since no graph can search. Use a variational GP.")
+            if torch.onnx.is_in_onnx_export():
+                raise TypeError(
+                    "A GP that predicts from neighbours cannot be exported to ONNX, which has no Cholesky factor. Use "
+                    'torch.export, or a variational GP: in an estimator, route="variational".'
+                )
+            with untraced():  # this fills the caches
+                self(self.x[:2])
         if is_transformed():
             raise RuntimeError("The search for neighbours cannot run under torch.func. Use torch.autograd instead.")
         if x.dim() > 2 and self.y.dim() > 1 and not self.model.is_multitask:

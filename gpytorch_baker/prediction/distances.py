@@ -6,23 +6,27 @@ import torch
 from sklearn.covariance import ledoit_wolf_shrinkage
 from torch import Tensor, nn
 
+from .._utils.upgrades import Upgradable
+
 MIN_SHRINKAGE = 1e-3
 MIN_LENGTH_SPREAD = 0.05  # of the log length, for embeddings that come normalized
 TINY = 1e-30
 
 
-class Distances(nn.Module):
+class Distances(Upgradable, nn.Module):
     r"""Two distances of :math:`z = e / \|e\|`: to the nearest class, and to the nearest training row.
 
     .. math:: \log \Big( \min_c (z - \mu_c)^T \Sigma^{-1} (z - \mu_c) + s^2 \Big), \qquad \min_i \|z - z_i\|
 
     The first is Mahalanobis++ (Mueller and Hein, 2025), with Ledoit and Wolf's shrinkage of the covariance within the
     classes. :math:`s` is the standard score of :math:`\log \|e\|`, so that an input of another scale is far too. The
-    second is that of Sun et al. (2022).
+    second is that of Sun et al. (2022). Where :math:`e` itself is :math:`r > 1` times as far from the nearest
+    training embedding as any of those is, the first gains :math:`2 \log r`.
 
     :param embeddings: Of the training inputs, ``n x d``.
     :param labels: Their classes, ``n``. With None they are one class.
     :ivar left_out: The distances of each of them from the others, ``n x 2``.
+    :ivar is_typical: False for the only row of a class. Left out, it is of an unknown class.
 
     >>> distances = Distances(torch.tensor([[1.0, 0.0], [1.0, 0.1], [1.0, -0.1]]), None)
     >>> distances(torch.tensor([[0.0, 1.0]])) > distances.left_out.amax(0)
@@ -34,6 +38,7 @@ class Distances(nn.Module):
     centers: Tensor
     length: Tensor
     left_out: Tensor
+    reach: Tensor
 
     def __init__(self, embeddings: Tensor, labels: Tensor | None) -> None:
         super().__init__()
@@ -69,23 +74,31 @@ class Distances(nn.Module):
         squares.masked_fill_(is_own & (counts == 1) & (count > 1), torch.inf)
         nearest = torch.cdist(z, z).fill_diagonal_(torch.inf if count > 1 else 0)
         self.register_buffer("left_out", self._least(squares, nearest, distinct)[inverse])
+        reach = torch.cdist(distinct, distinct).fill_diagonal_(torch.inf).amin(-1).max()
+        self.register_buffer("reach", torch.cat([reach.view(1), distinct.norm(dim=-1)]))  # then each point's length
+        self.is_typical = ((counts > 1) | (counts.max() == 1))[classes][inverse]
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """``n x 2``"""
-        z = nn.functional.normalize(embeddings.double(), dim=-1)
-        squares = torch.cdist(z @ self.whitening.double().mT, self.centers.double()).square()
-        return self._least(squares, torch.cdist(z, self.points.double()), embeddings.double())
+        embeddings, points = embeddings.double(), self.points.double()
+        z = embeddings / _log_lengths(embeddings).exp().unsqueeze(-1)
+        squares = torch.cdist(z @ self.whitening.double().mT, self.centers.double(), p=2).square()
+        first, second = self._least(squares, torch.cdist(z, points, p=2), embeddings).unbind(-1)
+        if len(self.reach):
+            nearest = torch.cdist(embeddings, points * self.reach[1:, None].double(), p=2).amin(-1)
+            first = first + 2 * (nearest / self.reach[0]).clamp_min(1).log()
+        return torch.stack([first, second], -1)
 
     def _least(self, squares: Tensor, distances: Tensor, embeddings: Tensor) -> Tensor:
         score = (_log_lengths(embeddings) - self.length[0]) / self.length[1]
         return torch.stack([(squares.amin(-1) + score.square()).clamp_min(TINY).log(), distances.amin(-1)], -1)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        for name in ("points", "centers", "left_out"):  # which have as many rows as the training data gave
+        for name in ("points", "centers", "left_out", "reach"):  # which have as many rows as the training data gave
             if (stored := state.get(prefix + name)) is not None:
-                setattr(self, name, getattr(self, name).new_empty(len(stored), getattr(self, name).size(-1)))
+                setattr(self, name, getattr(self, name).new_empty(len(stored), *getattr(self, name).shape[1:]))
         super()._load_from_state_dict(state, prefix, *args)
 
 
 def _log_lengths(embeddings: Tensor) -> Tensor:
-    return embeddings.norm(dim=-1).clamp_min(TINY).log()
+    return (embeddings * embeddings).sum(-1).clamp_min(TINY).log() / 2

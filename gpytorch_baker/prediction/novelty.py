@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._utils.batches import count_rows
 from .._utils.checks import check_tensor, warn
-from .._utils.host import BatchNorm, replicate
+from .._utils.host import BatchNorm, is_traced, replicate, untraced
 from .._utils.precision import full_precision
 from .._utils.protocols import HasExtractor, declares
 from .._utils.rows import embedder_of
@@ -22,6 +22,7 @@ from .._utils.upgrades import Upgradable
 from ..draws import Draw, random_modules
 from ..likelihoods.quadrature import normal_mixture_quantile
 from ..nn import BatchNormExtractor
+from ..nn.sequences import MaskedBatchNorm1d, masked_moments
 from .distances import TINY, Distances
 from .freezing import freeze
 
@@ -102,6 +103,7 @@ class NoveltyScore(Upgradable, nn.Module):
             self.distances = Distances(features, torch.cat(labels) if labels else None)
         left_out = self.distances.left_out if self.has_backbone else self._fit_statistics(features)
         parts = torch.cat([left_out[: len(of_logits)], of_logits], -1)
+        parts = parts[self.distances.is_typical[: len(parts)]] if self.has_backbone else parts
         self.register_buffer("usual", torch.zeros_like(parts[0]))
         self.register_buffer("spread", self.usual + (MIN_DISTANCE_SPREAD if self.has_backbone else MIN_SPREAD))
         self.register_buffer("familiar", None)
@@ -159,7 +161,23 @@ class NoveltyScore(Upgradable, nn.Module):
     def part_scores(self, x: Any) -> Tensor:
         """The standard score of each part, ``n x P``."""
         batches = self._source(x, "x").epoch(generator_for(0), self.verbose)
-        features, of_logits = self._read(inputs for inputs, _ in batches)
+        return self._standardized(*self._read(inputs for inputs, _ in batches))
+
+    def traced(self, x: Tensor, logits: Tensor) -> Tensor:
+        """The scores of one batch, with no branch on its values, given the logits under all stored draws."""
+        x = x.to(next(self.model.parameters())) if x.is_floating_point() else x
+        with untraced():
+            reader = None if self.has_backbone else _StatisticsReader(self.model)
+        return self._combined(
+            self._standardized((reader(x) if reader else x).double(), self._of_logits(logits.double()))
+        )
+
+    def _of_logits(self, logits: Tensor) -> Tensor:
+        if self.uses_logits or self.uses_draws:
+            return _negative_max_logit(logits.mean(0)) if self.uses_logits else _angular_variance(logits)
+        return logits[0, :, :0]
+
+    def _standardized(self, features: Tensor, of_logits: Tensor) -> Tensor:
         distances = self.distances(features) if self.has_backbone else self._log_distance(features)
         return (torch.cat([distances, of_logits], -1) - self.usual) / self.spread
 
@@ -174,7 +192,7 @@ class NoveltyScore(Upgradable, nn.Module):
 
     def set_left_out_logits(self, logits: Tensor) -> None:
         """For a model that can give them: the logits at the :func:`sampled_rows`, each as if it were not trained on."""
-        scores = (_negative_max_logit(logits) - self.usual[-1]) / self.spread[-1]
+        scores = (_negative_max_logit(logits[self.distances.is_typical]) - self.usual[-1]) / self.spread[-1]
         self.set_familiar(torch.cat([self.familiar[:, :-1], scores], -1))
 
     def forward(self, x: Any) -> Tensor:
@@ -229,8 +247,7 @@ class NoveltyScore(Upgradable, nn.Module):
             if frozen is None:
                 of_logits.append(features[-1][:, :0])
             elif sum(map(len, of_logits)) < max_logit_rows:
-                logits = frozen.predict(x).latent.mean.double()
-                of_logits.append(_negative_max_logit(logits.mean(0)) if self.uses_logits else _angular_variance(logits))
+                of_logits.append(self._of_logits(frozen.predict(x).latent.mean.double()))
         return torch.cat(features), torch.cat(of_logits)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
@@ -278,21 +295,24 @@ class _StatisticsReader:
             module.set_draw(Draw(0, 0))
         for layer in self.network.eval().modules():
             if isinstance(layer, BatchNorm):
-                layer.register_forward_pre_hook(lambda layer, args: self.seen.extend(_own_moments(args[0], layer.eps)))
+                layer.register_forward_pre_hook(lambda layer, args: self.seen.extend(_own_moments(layer, *args)))
 
     def __call__(self, x: Tensor) -> Tensor:
         self.seen.clear()
         self.network(x)
-        if not self.seen or any(len(part) != len(x) for part in self.seen):
+        if not self.seen or any(part.size(0) != x.size(0) for part in self.seen):
             raise ValueError("A novelty score needs batch-norm layers that get one row for each of n x ... inputs.")
         moments = torch.cat(self.seen, -1)
-        if not moments.isfinite().all():
+        if not (is_traced(moments) or moments.isfinite().all()):
             raise ValueError("The network gives NaN or infinite values on these inputs. Check their scale.")
         return moments[:, :: -(-moments.size(-1) // MAX_MOMENTS)]
 
 
-def _own_moments(x: Tensor, eps: float) -> list[Tensor]:
-    if x.shape[2:].numel() == 1:
+def _own_moments(layer: Any, x: Tensor, *further: Tensor) -> list[Tensor]:
+    if isinstance(layer, MaskedBatchNorm1d):
+        variance, mean = masked_moments(x, further[0], (2,))
+    elif x.shape[2:].numel() == 1:
         return [x.flatten(1).clone()]  # the next layer may work in place
-    variance, mean = torch.var_mean(x.flatten(2), -1)
-    return [mean, (variance + eps).log() / 2]
+    else:
+        variance, mean = torch.var_mean(x.flatten(2), -1)
+    return [mean, (variance + layer.eps).log() / 2]
