@@ -107,7 +107,8 @@ class Penalty:
         return torch.addcmul(scale.log() + math.log(2 * math.pi) / 2, scores, scores, value=0.5)
 
     def __call__(self) -> Tensor:
-        terms = [-prior.log_prob(read(module)) for module, prior, read in self.priors]
+        values = ((prior, read(module)) for module, prior, read in self.priors)
+        terms = [-prior.log_prob(value).to(value.device) for prior, value in values]  # some priors stay on the CPU
         terms += [bridge.kl_weight * bridge.kl_divergence() for bridge in self.bridges]
         terms += [self._of_normals()] if self.normals else []
         shape = self.batch_shape

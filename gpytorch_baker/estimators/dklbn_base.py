@@ -289,8 +289,15 @@ class DKLBNEstimator(Estimator):
 
         See :class:`~gpytorch_baker.NoveltyScore`.
         """
-        scores = [self._novelty(self._model_rows(x)) for x in self._tensors(X)]
-        return torch.cat(scores).numpy(force=True)
+        inputs, score = self._tensors(X), self._own_novelty()
+        like = next(score.model.parameters())
+        rows = map(self._predictor.features, inputs)
+        return torch.cat([score(x.to(like) if x.is_floating_point() else x) for x in rows]).numpy(force=True)
+
+    def _own_novelty(self) -> NoveltyScore:
+        """A copy. For a table it is in float64, as the predictions are."""
+        with torch.inference_mode(False):
+            return replicate(self._novelty) if self._predictor.inputs is None else replicate(self._novelty).double()
 
     def is_novel(self, X: Any, false_alarm_rate: float = 0.05) -> np.ndarray:
         """For each input, whether its :meth:`novelty_score` is higher than all but this share of familiar ones."""
@@ -314,7 +321,7 @@ class DKLBNEstimator(Estimator):
             )
         if self._num_channels and self._backbone is None:
             frozen.input_shape = (self._num_channels + 1, None)
-        frozen.attach(replicate(self._novelty) if novelty else None, replicate(self._backbone) if backbone else None)  # type: ignore[type-var]
+        frozen.attach(self._own_novelty() if novelty else None, replicate(self._backbone) if backbone else None)  # type: ignore[type-var]
         return frozen
 
 

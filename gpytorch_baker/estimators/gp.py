@@ -29,11 +29,11 @@ from .continuing import Observed, continued, encoded, with_room_for
 from .encoding import Table
 from .outputs import is_long
 from .predictor import Draws, Predictor
-from .recipes import Recipe, has_counts, own_copy
+from .recipes import Recipe, has_counts, is_structural, own_copy
 from .regressor import Regressor
 from .routes import GROUP_ROUTES, ROUTES, GPTraining, as_modelled, choose_route, parts_on, sizes_of
 from .rows import Known, Rows, Targets
-from .series import best_series_model, is_structural, suits_structure
+from .series import best_series_model, suits_structure
 from .training import Training
 
 

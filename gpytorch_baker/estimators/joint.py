@@ -23,6 +23,7 @@ from ..linalg.moments import Moments, symmetric_root
 from ..prediction import Prediction
 from .outputs import each_output, is_long, model_rows, observations_of, outputs_last
 from .predictor import Predictor
+from .recipes import is_structural
 
 SAMPLE_BLOCK = 2048
 SAMPLE_JITTER = 1e-8  # a smooth function's covariance is singular up to rounding
@@ -116,9 +117,10 @@ def _deviations(predictor: Predictor, x: Tensor, means: Tensor, count: int) -> t
     They are sample paths. For a model that has none, they are joint within blocks of rows.
     """
     frozen = predictor.frozen
-    with suppress(NoFeaturesError), LAZY_EVALUATION:  # paths need a lazy kernel matrix
-        paths = frozen.sample_paths(count, seed=new_seed())
-        return paths.draws, outputs_last(paths(x), predictor.parts) - means[paths.draws]
+    if len(x) > SAMPLE_BLOCK or not is_structural(predictor.parts.recipe):  # whose many terms make paths slow
+        with suppress(NoFeaturesError), LAZY_EVALUATION:  # paths need a lazy kernel matrix
+            paths = frozen.sample_paths(count, seed=new_seed())
+            return paths.draws, outputs_last(paths(x), predictor.parts) - means[paths.draws]
     with PassingGenerator():
         draws = torch.randint(len(means), (count,))
     joint = normal_like(means.new_empty(count, *means.shape[1:]))

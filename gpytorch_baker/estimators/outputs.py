@@ -89,7 +89,7 @@ def _is_batch(parts: Parts) -> bool:
 
 
 def observations_of(likelihood: Likelihood, latent: Moments) -> ObservationModel:
-    if isinstance(likelihood, BernoulliLikelihood) and latent.mean.size(-1) > 1:  # GPyTorch has no likelihood for this
+    if type(likelihood) is BernoulliLikelihood and latent.mean.size(-1) > 1:  # GPyTorch has no likelihood for this
         return OneAgainstRest(likelihood, latent)
     return observation_model(likelihood, latent)
 

@@ -117,6 +117,10 @@ def has_counts(option: Any) -> bool:
     return option in ("poisson", "negative_binomial") or isinstance(option, Poisson)
 
 
+def is_structural(recipe: Recipe) -> bool:
+    return "num_structural_draws" in recipe
+
+
 def other_likelihood(option: Any) -> Likelihood:
     """That of a regression whose noise is not Gaussian."""
     return NAMED[option]().double() if isinstance(option, str) else option
@@ -162,7 +166,7 @@ def _neighbor_gp(recipe: Recipe, x: Tensor, y: Tensor, noise: Tensor | None, wei
     options = recipe["sizes"] | {"mean": recipe["mean"], "weights": weights}
     if kernel is not None:
         return NearestNeighborGP(x, y, on_rows, kernel, **options), likelihood
-    if "num_structural_draws" in recipe:
+    if is_structural(recipe):
         del options["mean"]
         structural = StructuralGP(x, y, series=recipe["series"], num_draws=recipe["num_structural_draws"], **options)
         return structural, structural.likelihood

@@ -27,10 +27,6 @@ def suits_structure(recipe: Recipe, rows: Rows) -> bool:
     return bool(is_default and is_plain and rows.time and rows.time.is_series and rows.group.max() >= MIN_TIMES - 1)
 
 
-def is_structural(recipe: Recipe) -> bool:
-    return "num_structural_draws" in recipe
-
-
 def best_series_model(
     recipe: Recipe,
     rows: Rows,

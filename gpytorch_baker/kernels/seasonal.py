@@ -33,10 +33,10 @@ class SeasonalKernel(BaKerKernel):
 
     def initialize_from_inputs(self, x: Tensor, y: Tensor | None) -> None:
         super().initialize_from_inputs(x, None)
-        self.line_frequencies[:, 0] = 2 * math.pi * torch.from_numpy(self.season.frequencies)
+        self.line_frequencies[:, 0] = 2 * math.pi * x.new_tensor(self.season.frequencies)
         self.line_widths[:] = LINE_WIDTH / location_and_spread(x)[1]
         self.bridge.concentrate(self.num_pairs, FIRST_LINE_SCALE)
-        variances = torch.from_numpy(self.season.variances)
+        variances = torch.from_numpy(self.season.variances).to(x.device)
         set_constrained(self, "amplitudes", variances.clamp_min(1e-4 * variances.max() + 1e-30).log())
 
 

@@ -1,5 +1,6 @@
 """Observation models that change the observations of another."""
 
+import copy
 from typing import Any
 
 import torch
@@ -94,12 +95,13 @@ class Exponentiated(ObservationModel):
 
     export_obstacle = None
 
-    def __init__(self, inner: ObservationModel, bound: Any, damping: Damping | None = None) -> None:
+    def __init__(self, inner: ObservationModel, bound: Any) -> None:
         self.inner, self.logs = inner, Moments(*inner.moments())
-        self.damping = damping or Damping.of(self.logs, bound)
+        self.damping = Damping.of(self.logs, bound)
         mean, square = self.damping.moments(self.logs)
         self.variance = torch.maximum(square - mean * mean, 1e-15 * square)
         self.latent = Moments(mean, self.variance * inner.latent.variance / self.logs.variance)
+        self.matched = self.latent[:2], inner.latent[:2]
 
     def log_prob(self, y: Tensor) -> Tensor:
         logs = self.as_outputs("y", y).double().clamp_min(1e-300).log()
@@ -117,7 +119,7 @@ class Exponentiated(ObservationModel):
         return self.damping(self.inner.quantile(probability)).exp()
 
     def sample(self, f: Tensor) -> Tensor:
-        logs = self.inner.sample(_same_score(f, self.latent[:2], self.inner.latent[:2]))
+        logs = self.inner.sample(_same_score(f, *self.matched))
         return self.damping(logs.unsqueeze(-1)).exp().squeeze(-1)
 
     def expected(self, f: Tensor) -> Tensor:
@@ -126,7 +128,9 @@ class Exponentiated(ObservationModel):
         return self.damping.moments(Moments(logs, (self.logs.variance - self.inner.latent.variance).mean(0)))[0]
 
     def under(self, draws: Tensor) -> ObservationModel:
-        return Exponentiated(self.inner.under(draws), None, self.damping)
+        chosen = copy.copy(self)
+        chosen.inner, chosen.matched = self.inner.under(draws), [[p[draws] for p in each] for each in self.matched]  # type: ignore[assignment]
+        return chosen
 
 
 def _same_score(values: Tensor, own: Any, other: Any) -> Tensor:

@@ -75,7 +75,7 @@ class Projection:
 
     def __call__(self, points: Any) -> Any:
         """Of an array or a tensor."""
-        same = torch.from_numpy if isinstance(points, torch.Tensor) else np.asarray
+        same: Any = torch.tensor if isinstance(points, torch.Tensor) else np.asarray
         return points - same(self.center) if self.slack is None else (points - same(self.center)) @ same(self.axes)
 
 
@@ -100,9 +100,9 @@ class WithinGroups:
         return np.column_stack([self.projection(points), self.places[groups]])
 
     def traced(self, points: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
-        known = torch.from_numpy(self.known.view(np.float64).reshape(len(self.known), -1))
+        known = torch.tensor(self.known.view(np.float64).reshape(len(self.known), -1))
         groups = (codes.unsqueeze(-2) == known).all(-1).long().argmax(-1, keepdim=True)
-        return torch.cat([self.projection(points), torch.from_numpy(self.places)[groups]], 1)
+        return torch.cat([self.projection(points), torch.tensor(self.places)[groups]], 1)
 
 
 def _as_keys(codes: np.ndarray) -> np.ndarray:
@@ -158,7 +158,7 @@ class NeighborSearch:
 
     def traced_neighbors(self, queries: torch.Tensor, count: int) -> torch.Tensor:
         """:meth:`neighbors` for a graph, which compares each query with all rows. Repeats stay."""
-        points = torch.from_numpy(self.points)
+        points = torch.tensor(self.points)
         distances = (self._squares if self.slack is None else (points * points).sum(1)) - 2 * queries @ points.mT
         return torch.cat([distances[:, :size].topk(own, largest=False).indices for own, size in self._scales(count)], 1)
 

@@ -247,9 +247,10 @@ class _Evidence:
         distinct, found = self.times.unique()[MIN_JUMP_ROWS - 1 : 1 - MIN_JUMP_ROWS], []
         times = distinct[:-1] / 2 + distinct[1:] / 2
         designs = torch.cat([self.times.unsqueeze(-1) > times, torch.eye(len(self.y), device=times.device)], 1).double()
+        least = 1e-6 * (precision @ designs * designs).sum(0)  # of what has been taken, only rounding is left
         for _ in range(2 * count if len(times) else 0):
             weighted = precision @ designs
-            information = (weighted * designs).sum(0).clamp_min(1e-9 * precision.diagonal().min())
+            information = (weighted * designs).sum(0).clamp_min(least)
             score, best = ((self.y @ weighted).abs() / information.sqrt()).max(0)
             if score < 1 + math.sqrt(2 * math.log(len(self.y))):
                 break

@@ -93,6 +93,8 @@ class SequenceNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         values, mask = self._split(x)
+        if is_traced(x):  # torch would refuse lengths at which a layer has a single step
+            values, mask = (nn.functional.pad(part, (0, 2 ** len(LAYERS))) for part in (values, mask))
         place = (mask.cumsum(-1) - 0.5) / mask.sum(-1, keepdim=True)
         x = torch.cat([self.standardize(values.mT).mT, 2 * place - 1], 1) * mask
         for convolution, norm, (*_, stride) in zip(self.convolutions, self.norms, LAYERS, strict=True):

@@ -85,7 +85,7 @@ class Neighborhoods:
             )
         positions = torch.stack(members, 1).reshape(x.size(0), *self.batch_shape, -1)
         is_repeat = (positions.unsqueeze(-1) == positions.unsqueeze(-2)).tril(-1).any(-1)
-        return torch.from_numpy(self.order)[positions].masked_fill(is_repeat, -1)
+        return torch.tensor(self.order)[positions].masked_fill(is_repeat, -1)
 
     def of_rows(self, index: Tensor, count: int) -> Tensor:
         """Among the rows that come earlier in the random order, for ``m`` of the rows themselves."""

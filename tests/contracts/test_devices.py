@@ -1,11 +1,12 @@
 """Every tensor follows its module's device: ``pytest tests/contracts/test_devices.py --device cuda``.
 
-Without the option the ``meta`` device stands in. It holds no values, so only code that reads none can run there; the
-other tests skip.
+Without the option the ``meta`` device stands in where no values are read, and a ``FakeDevice`` elsewhere.
 """
 
 import copy
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
@@ -27,6 +28,7 @@ from gpytorch_baker.nn import BaKerConv2d, BaKerNet, BatchNormExtractor, collect
 
 from ..cases import CASES, kernels
 from ..cases.common import baker, exact
+from ..fake_device import DEVICE, FakeDevice
 from ..helpers import single_draws, toy, train
 
 
@@ -36,10 +38,14 @@ def device(request):
 
 
 @pytest.fixture
-def real_device(device):
-    if device.type in ("meta", "cpu"):
-        pytest.skip("This compares a device with the CPU. Name one, as in --device cuda.")
-    return device
+def real_device(device, monkeypatch):
+    """One that holds values."""
+    if device.type not in ("meta", "cpu"):
+        yield device
+        return
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    with FakeDevice():
+        yield DEVICE
 
 
 PARTS = {
@@ -64,6 +70,14 @@ def test_a_step_of_each_part_stays_on_the_device(name, device):
     assert {tensor.device.type for tensor in tensors} == {device.type}
 
 
+def test_the_device_refuses_tensors_of_the_cpu(real_device):
+    there = torch.ones(2).to(real_device)
+    with pytest.raises(RuntimeError, match="device"):
+        there + torch.ones(2)
+    assert (there * torch.tensor(2.0))[torch.tensor([0])].device.type == real_device.type
+
+
+@pytest.mark.slow
 @single_draws
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_fitted_on_the_device_agrees_with_its_copy_on_the_cpu(name, real_device):
@@ -150,6 +164,38 @@ def test_the_default_device_does_not_reach_an_estimator(name, device):
     expected = answers()
     with device:
         assert_close(answers(), expected)
+
+
+def frame_of(kind):
+    rng = np.random.default_rng(0)
+    days, y = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=42)}), rng.normal(size=42)
+    if kind == "sequences":
+        return [rng.normal(size=(2, 5 + i % 3)) for i in range(42)], y
+    if kind == "outputs":
+        return rng.normal(size=(42, 2)), np.column_stack([y, np.where(y > 0, np.nan, y)])
+    return days if kind == "series" else days.assign(who=[f"s{i % 14}" for i in range(42)], size=y), y
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [
+        *((name, "table", {}) for name in estimators.__all__),
+        *(("BaKerGPRegressor", kind, {}) for kind in ("series", "outputs")),
+        *(("BaKerGPRegressor", "table", {"route": route}) for route in ("neighbors", "variational")),
+        ("DKLBNClassifier", "sequences", {}),
+    ],
+)
+def test_an_estimator_fits_on_the_device(name, kind, options, real_device):
+    (x, y), answers = frame_of(kind), []
+    for device in (real_device, "cpu"):
+        fitted = getattr(estimators, name)(max_steps=2, num_draws=2, random_state=0, device=device, **options)
+        fitted.fit(x, y > 0 if "Classifier" in name else y)
+        assert next(fitted.model_.parameters()).device.type == torch.device(device).type
+        answers.append(fitted.predict_proba(x) if "Classifier" in name else fitted.predict(x, return_std=True))
+        if "Regressor" in name:
+            assert np.isfinite(fitted.sample_y(x)).all()
+    np.testing.assert_allclose(*answers, atol=0.02)
 
 
 def test_collecting_statistics_waits_for_no_other_rank(monkeypatch):

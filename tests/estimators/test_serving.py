@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch.likelihoods import LaplaceLikelihood
@@ -20,6 +21,7 @@ from gpytorch_baker.estimators import (
     DKLBNClassifier,
     DKLBNRegressor,
 )
+from gpytorch_baker.nn import BatchNormExtractor
 
 from ..export.test_export import _quick_exports, batch  # noqa: F401 (a fixture)
 from .common import ALL, outputs, quick, table
@@ -122,3 +124,47 @@ def test_what_cannot_be_exported_says_what_to_fit(options, message):
     x, y = table(BaKerGPRegressor)
     with pytest.raises(TypeError, match=message):
         torch.export.export(quick(BaKerGPRegressor, num_draws=1, **options).fit(x, y).freeze(), (torch.tensor(x),))
+
+
+def served(name):
+    """A fitted estimator, some inputs, and what its frozen module takes of them."""
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(330, 3)), np.arange(330) % 3
+    if name == "sequences":
+        x = [generator.normal(size=(2, 5 + i % 4)) for i in range(330)]
+    elif name in ("images", "backbone"):
+        x = generator.normal(size=(330, 1, 6, 6)).astype("f")
+    extractor = BatchNormExtractor.on(torch.nn.Conv2d(1, 4, 3)) if name == "backbone" else None
+    estimator = quick(DKLBNClassifier, extractor=extractor, num_draws=2 if name == "images" else None).fit(x, y)
+    return estimator, x[:9], torch.from_numpy(x[:9]) if name == "backbone" else estimator.numeric_inputs(x[:9])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["table", "images", "sequences", "backbone"])
+def test_the_novelty_score_goes_into_the_graph(name):
+    estimator, x, numbers = served(name)
+    frozen = pickle.loads(pickle.dumps(estimator.freeze(novelty=True, backbone=name == "backbone")))
+    sizes = {0: torch.export.Dim("rows")} | ({2: torch.export.Dim.AUTO} if name == "sequences" else {})
+    example = torch.nn.functional.pad(numbers[:3], (0, 3 * (name == "sequences")))
+    program = torch.export.export(frozen, (example,), dynamic_shapes=(sizes,))
+    assert sum(node.op == "call_function" for node in program.graph.nodes) < 800  # no part for each of 32 draws
+    graph = torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
+    in_onnx = pytest.importorskip("onnxruntime").InferenceSession(graph).run(None, {"x": numbers.numpy()})
+    for probs, scores in (frozen(numbers), program.module()(numbers), in_onnx):
+        assert_allclose(torch.as_tensor(probs).detach(), estimator.predict_proba(x), atol=1e-4)
+        assert_allclose(torch.as_tensor(scores).detach(), estimator.novelty_score(x), atol=1e-4)
+    assert (estimator.is_novel(x, 0.5) == (in_onnx[1] > estimator.novelty_threshold(0.5))).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["numbers", "classes", "panel"])
+def test_a_gp_on_neighbours_goes_through_torch_export(name):
+    generator = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": generator.normal(size=900), "b": generator.normal(size=900)})
+    if name == "panel":
+        frame = frame.assign(b=pd.date_range("2024", periods=45).repeat(20), who=[f"s{i % 20}" for i in range(900)])
+    kind, y = (BaKerGPClassifier, np.arange(900) % 3) if name == "classes" else (BaKerGPRegressor, np.sin(frame["a"]))
+    estimator = quick(kind, route="neighbors", num_draws=None, kl_weight=1.0).fit(frame[20:], y[20:])
+    numbers = estimator.numeric_inputs(frame[:20])
+    program = torch.export.export(estimator.freeze(), (numbers[:3],), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert_allclose(np.array(program.module()(numbers)), outputs(estimator, frame[:20]), atol=1e-4)

@@ -269,7 +269,6 @@ def plain(y=None, likelihood=None, kernel=None, **options):
         (lambda: objective(plain())(torch.ones(40, dtype=torch.bool)), ValueError, "row numbers"),
         (lambda: objective(model := plain())(model(toy()[0]), toy()[1]), TypeError, r"mll\(index\)"),
         (lambda: VecchiaMarginalLogLikelihood(GaussianLikelihood(), plain()), TypeError, "its own likelihood"),
-        (lambda: torch.export.export(freeze(plain(), num_draws=1), (X.float(),)), TypeError, "cannot be exported"),
     ],
 )
 def test_bad_input(call, error, message):

@@ -12,12 +12,13 @@ from scipy.stats import norm
 from sklearn.covariance import ledoit_wolf
 from sklearn.preprocessing import normalize
 from torch import nn
+from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.gps import ExactGP
 from gpytorch_baker import NoveltyScore, initialize_from_data, predict
 from gpytorch_baker.likelihoods import SoftmaxLikelihood
-from gpytorch_baker.models import DKLBN
+from gpytorch_baker.models import DKLBN, EmbeddingFit
 from gpytorch_baker.nn import BatchNormExtractor, collect_statistics
 from gpytorch_baker.prediction.distances import Distances
 from gpytorch_baker.prediction.novelty import sampled_rows
@@ -166,3 +167,23 @@ def test_the_threshold_gives_its_rate_on_average(count):
         score.familiar = torch.randn(count, 1)
         rates.append(norm.sf(score.familiar.mean() + score.familiar.std() * score.threshold(0.05)))
     assert abs(np.mean(rates) - 0.05) < 3 * np.std(rates) / 300**0.5
+
+
+def test_classes_of_one_row_do_not_raise_the_threshold():
+    centers, known = torch.randn(30, 128), torch.cat([torch.arange(10).repeat(10), torch.arange(10, 20)])
+    x, familiar, unknown = (
+        centers[c] + torch.randn(len(c), 128) for c in (known, known[:100].repeat(5), 20 + known[:100])
+    )
+    score = NoveltyScore(extractor=torch.nn.Identity(), train_x=x, train_y=known)
+    assert score.is_novel(unknown).double().mean() > 0.95
+    assert score.is_novel(familiar).double().mean() < 0.05 + 3 * (0.05 / 100) ** 0.5
+
+
+def test_far_embeddings_are_novel_and_get_the_prior():
+    factors = torch.randn(300, 4)
+    x = factors @ torch.randn(4, 64) + 0.1 * torch.randn(300, 64)
+    far = 3 * x[:200].norm(dim=1).max() * torch.nn.functional.normalize(x[200:])
+    assert NoveltyScore(extractor=torch.nn.Identity(), train_x=x[:200]).is_novel(far).all()
+    head = EmbeddingFit(x[:200], factors[:200, :1]).model
+    assert (head.moments(far).variance > 0.99 * head.outputscale).all()
+    assert_close(head.covariances(far)[0].diagonal(), head.moments(far).variance[:, 0])
