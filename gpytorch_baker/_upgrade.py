@@ -198,7 +198,7 @@ def _novelty_tensors(score: Any, state: dict[str, Any], prefix: str) -> None:
 
 
 def _distances(distances: Any) -> None:
-    if not hasattr(distances, "reach"):
+    if hasattr(distances, "length") and not hasattr(distances, "reach"):  # without a backbone it has no buffers
         distances.register_buffer("reach", distances.length[:0])
 
 

@@ -13,6 +13,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from scipy import stats
 from torch import Tensor
 
+from .._utils.host import clear_caches
 from ..draws.variances import DrawnVariances
 from ..kernels import CycleKernel, DampedSlopeKernel, JumpKernel, LogTrendKernel, RandomWalkKernel
 from ..kernels.matern import MaternKernel
@@ -26,10 +27,7 @@ from .nearest_neighbor_gp import NearestNeighborGP
 from .series import SHARP, SMOOTH, TREND, Name, Series
 
 MAX_DRAWS, DRAWN_ROWS = 24, 6000  # the draws times the rows are at most the second
-RECENT_ROWS, EARLIER_ROWS = (
-    288,
-    96,
-)  # the evidence is that of the last rows, and of some that are spread over the others
+RECENT_ROWS, EARLIER_ROWS = 288, 96  # the evidence is that of the last rows, and of some spread over the others
 NUM_ROUNDS, ROUND_SIZE, CHUNK_ENTRIES = 5, 48, 2**20
 MAX_SLOPE_STEPS = 1000
 DAMPINGS = (1 / 16, 1 / 3, 3)  # the slopes' lengthscales, over the length of the series
@@ -204,7 +202,7 @@ class StructuralGP(NearestNeighborGP):
         scales = evidence.solve(relative)[1] / relative.new_tensor(stats.chi2.ppf(shares, evidence.degrees))
         variances.table = (relative * scales.unsqueeze(-1)).to(variances.table)
         variances.redraw(0, index=0)
-        self._clear_cache()
+        clear_caches(self)
 
 
 def default_draws(num_rows: int) -> int:

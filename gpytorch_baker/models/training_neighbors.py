@@ -74,5 +74,5 @@ def _flat_parameters(kernel: Kernel) -> Tensor:
 
 def _distances(kernel: Kernel, pairs: Tensor, batch_shape: torch.Size) -> np.ndarray:
     """Between each even row and the next: ``T x m``."""
-    points = embed(kernel, pairs, batch_shape)
+    points, _ = embed(kernel, pairs, batch_shape)
     return np.linalg.norm(points[:, ::2] - points[:, 1::2], axis=-1)

@@ -32,7 +32,7 @@ def collect_statistics(model: nn.Module, x: Inputs | Iterable[Any], *, batch_siz
     spectral bound catches up with the last optimizer step.
 
     :param x: The training inputs, through which the minibatches go in shuffled passes, or a ``DataLoader``, whose
-        first batches are used. If it does not shuffle, its rows are shuffled.
+        first batches are used. If it does not shuffle, its rows are shuffled, unless it has a ``batch_sampler``.
     :param batch_size: The size of a minibatch, if ``x`` is a tensor. Use the one that the model was trained with.
 
     >>> extractor = BatchNormExtractor.mlp(3, widths=[10], num_draws=8)

@@ -128,4 +128,4 @@ def test_the_code_of_its_manual_runs(path, tmp_path, monkeypatch):
     require_python_for(code := path.read_text(encoding="utf-8"))
     with our_warnings() as messages:
         exec(code, {"__name__": "docs"})
-    assert messages == []
+    assert [text for text in messages if "has not been trained" not in text] == []  # said of the stand-in encoders

@@ -179,7 +179,8 @@ def test_a_loader_gives_only_the_rows_of_its_sampler():
     backbone, rows = counted(picture_encoder())
     estimator = DKLBNClassifier(backbone, random_state=0).fit(DataLoader(data, 8, sampler=SubsetRandomSampler(chosen)))
     assert set(data.reads) == set(chosen) and sum(rows) == 4 * 30  # augmented, so each has four views
-    assert_array_equal(estimator.predict(DataLoader(data, 8, sampler=SubsetRandomSampler(chosen))), data.y[chosen])
+    predictions = estimator.predict(DataLoader(data, 8, sampler=SubsetRandomSampler(chosen)))
+    assert_array_equal(predictions, data.y[sorted(chosen)])
 
 
 @pytest.mark.slow
@@ -197,18 +198,18 @@ def test_an_image_folder_with_workers(tmp_path):
     assert sum(rows) == 4 * 45 and estimator.score(folder, folder.targets) > 0.95
 
 
-@pytest.mark.parametrize("kind", [DKLBNClassifier, DKLBNRegressor])
-def test_fine_tuning(kind):
-    backbone, (x, y), (new, labels) = (
-        Text().to(torch.float64 if kind is DKLBNRegressor else None),
-        sentences(120),
-        sentences(60),
-    )
+@pytest.mark.parametrize(
+    ("kind", "is_trained"), [(DKLBNClassifier, True), (DKLBNRegressor, True), (DKLBNClassifier, False)]
+)
+def test_fine_tuning(kind, is_trained):
+    backbone = Text().to(torch.float64 if kind is DKLBNRegressor else None)
+    (x, y), (new, labels) = sentences(120), sentences(60)
+    backbone.layers[2].weight.data *= 1.1 if is_trained else 1  # beyond the bound within which torch starts it
     extractor = BatchNormExtractor.on(backbone, trainable=True, num_draws=4)
     with unchanged(extractor):
         estimator = kind(extractor, max_steps=30, random_state=0).fit(x, y)
     move = (estimator.backbone_.module.layers[2].weight - backbone.layers[2].weight).abs().max()
-    assert 0 < move < 60 * 3e-5 * math.sqrt(10)  # Adam's steps are bounded by their rate
+    assert move > 0 and (move < 60 * 3e-5 * math.sqrt(10)) == is_trained  # Adam's steps are bounded by their rate
     assert estimator.score(new, labels) > 0.8
     assert_array_equal(pickle.loads(pickle.dumps(estimator)).predict(new), estimator.predict(new))
     assert estimator.is_novel(sentences(60, 6)[0])[3::6].mean() > estimator.is_novel(new).mean()
@@ -235,11 +236,11 @@ def test_a_dataset_of_rows_is_a_table_and_a_stream_suits_a_frozen_backbone():
         DKLBNClassifier().fit(Stream(images, y))
 
 
-def test_the_order_of_a_sampler_and_the_mask_of_real_sequences():
+def test_the_order_of_the_dataset_and_the_mask_of_real_sequences():
     x, y = clusters(60, distance=1)
     data, order = TensorDataset(torch.tensor(x)), [*torch.randperm(60).tolist(), 3]
-    estimator = DKLBNClassifier(nn.Identity()).fit(DataLoader(data, 16, sampler=order), y[order])
-    assert_array_equal(estimator.predict(DataLoader(data, batch_sampler=[[5, 3], [1, 3]])), [5, 3, 1, 3])
+    estimator = DKLBNClassifier(nn.Identity()).fit(DataLoader(data, 16, sampler=order), y)
+    assert_array_equal(estimator.predict(DataLoader(data, batch_sampler=[[5, 3], [1, 3]])), [1, 3, 5])
     chosen = DataLoader(TensorDataset(*data.tensors, torch.tensor(y)), 8, sampler=WeightedRandomSampler(y < 3, 9))
     assert_array_equal(estimator.fit(chosen).classes_, [0, 1, 2])
 

@@ -72,7 +72,7 @@ def refitted_features(network, batch, x):
 def test_the_variance_against_a_loop_that_refits_the_statistics(extractor, shape):
     x, test_x = torch.randn(35, *shape).double(), torch.randn(5, *shape).double()
     model = trained(extractor(), x, x.flatten(1)[:, 0].sin())
-    collect_statistics(model, DataLoader(TensorDataset(x), batch_size=8))
+    collect_statistics(model, DataLoader(TensorDataset(x), batch_sampler=torch.arange(len(x)).split(8)))
     prediction = predict(model, test_x)
 
     features = [refitted_features(model.extractor.network, batch, test_x) for batch in x.split(8)[:4]]
@@ -141,7 +141,7 @@ def test_input_space_against_a_gp_whose_inducing_features_are_made_by_hand(num_o
     assert_close([output.mean, output.variance], expected)
     x.requires_grad_()  # its gradient passes through the statistics to the inducing points' features too
     assert_close(*(torch.autograd.grad(mean.sum(), [points, x]) for mean in (model(x).mean, by_hand(x, x)[0])))
-    collect_statistics(model, DataLoader(x.detach(), batch_size=8))
+    collect_statistics(model, DataLoader(x.detach(), batch_sampler=torch.arange(len(x)).split(8)))
     prediction = predict(model, test_x)
     for k, batch in enumerate(x.split(8)):
         assert_close([prediction.draw_means[k], prediction.draw_variances[k]], by_hand(batch, test_x))
@@ -167,7 +167,7 @@ def test_the_exact_head_against_the_textbook_formula():
     extractor = BatchNormExtractor(network, num_features=3, num_draws=2)
     model = ExactDKLBN(x, y, GaussianLikelihood().double(), extractor)
     initialize_from_data(model, x, y)
-    collect_statistics(fit(model, 3, 0.01), DataLoader(x, batch_size=8))
+    collect_statistics(fit(model, 3, 0.01), DataLoader(x, batch_sampler=torch.arange(len(x)).split(8)))
     prediction = predict(model, test_x)
     for k, batch in enumerate(x.split(8)):
         known, new = (refitted_features(network, batch, rows) for rows in (x, test_x))

@@ -144,7 +144,7 @@ def test_a_backbone_trains_and_predicts_as_a_refitted_copy(make):
     before = first.detach().clone()
     train(lambda: elbo(model(x), y), elbo, 1, optimizer=torch.optim.SGD(elbo.parameters(), lr=1e-2))
     assert not torch.equal(first, before)
-    collect_statistics(model, torch.utils.data.DataLoader(x, batch_size=8))
+    collect_statistics(model, torch.utils.data.DataLoader(x, batch_sampler=torch.arange(len(x)).split(8)))
     prediction = predict(model, x[:3])
     assert model.extractor.drawn.all()
     for k, batch in enumerate(x.split(8)):
