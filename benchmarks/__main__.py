@@ -5,7 +5,7 @@ import runpy
 import sys
 
 BENCHMARKS = {
-    "engine": "the default GP estimators beside the last release and CatBoost, with their times",
+    "engine": "the default GP estimators beside CatBoost and RealMLP, with their times",
     "estimators": "the estimators on small tables, against tuned baselines",
     "targets": "skewed targets, the shape of the noise, and exposures",
     "grouped": "subjects, correlated outputs, panels and the globe, against GPBoost and ETS",
@@ -24,6 +24,7 @@ BENCHMARKS = {
     "figure1": "how random frequencies leave local minima",
     "gradients": "the variance of the gradient estimators",
     "basics": "BaKerKernel on airfoil and on a season, and DKL-BN on odd against even digits",
+    "pages": "no benchmark: it writes the stored results into docs/results.md",
 }
 
 if __name__ == "__main__":

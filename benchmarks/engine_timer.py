@@ -1,13 +1,8 @@
-"""Fits one method to one case and prints a line of JSON: ``engine_timer.py METHOD CASE SEED DATA``.
-
-``benchmarks.engine`` runs it with this checkout and with release 0.3.0 on the path, so it imports no other benchmark.
-"""
+"""Fits one method to one case, for ``benchmarks.engine``, and prints a line of JSON. Arguments: METHOD CASE DATA."""
 
 import json
-import statistics
 import sys
 import time
-import timeit
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +11,10 @@ import pandas as pd
 import torch
 from sklearn.datasets import make_friedman1
 from sklearn.metrics import log_loss
+
+from gpytorch_baker import fit, predict
+from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
+from gpytorch_baker.models import FieldGP
 
 
 def load(case: str, seed: int, folder: Path) -> tuple[pd.DataFrame, np.ndarray, np.ndarray, np.ndarray]:
@@ -48,14 +47,9 @@ class Core:
         torch.manual_seed(seed)
 
     def fit(self, x: pd.DataFrame, y: np.ndarray) -> None:
-        from gpytorch_baker import fit
-        from gpytorch_baker.models import FieldGP
-
         self.model = fit(FieldGP(torch.tensor(x.to_numpy(float)), torch.tensor(y)))
 
     def predict(self, x: pd.DataFrame) -> np.ndarray:
-        from gpytorch_baker import predict
-
         return predict(self.model, torch.tensor(x.to_numpy(float))).mean.numpy()
 
 
@@ -67,8 +61,13 @@ def build(method: str, has_classes: bool, seed: int, texts: list[Any]) -> Any:
         return (CatBoostClassifier if has_classes else CatBoostRegressor)(
             cat_features=texts, random_seed=seed, **options
         )
-    from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
+    if method == "RealMLP":  # its tuned defaults. It holds out a fifth of the rows, and keeps the best of 256 epochs
+        from pytabkit import RealMLP_TD_Classifier, RealMLP_TD_Regressor
 
+        options = {"device": "cpu", "n_threads": 1, "random_state": seed}
+        if has_classes:  # as its manual advises where probabilities count
+            return RealMLP_TD_Classifier(val_metric_name="cross_entropy", use_ls=False, **options)
+        return RealMLP_TD_Regressor(**options)
     BaKerGPRegressor(max_steps=1).fit(np.eye(5), np.arange(5))  # torch imports much in its first step
     return (
         Core(seed)
@@ -81,22 +80,23 @@ def measure(method: str, case: str, seed: int, folder: Path) -> dict[str, float]
     """The error is the log loss, or the RMSE in standard deviations of the training targets."""
     (x, y, train, test), has_classes = load(case, seed, folder), case.startswith("cls-")
     texts = list(x.select_dtypes(exclude=["number", "datetime"]))
-    x = x.fillna(dict.fromkeys(texts, "")) if method == "CatBoost" else x
+    x = x.fillna(dict.fromkeys(texts, "")) if method in ("CatBoost", "RealMLP") else x
+    if method == "RealMLP":  # it takes no missing number
+        x = x.fillna(x.iloc[train].median(numeric_only=True)).astype(dict.fromkeys(texts, "category"))
     model, train_x, test_x = build(method, has_classes, seed, texts), x.iloc[train], x.iloc[test]
-    predict = model.predict_proba if has_classes else model.predict
+    answer = model.predict_proba if has_classes else model.predict
     start = time.process_time()
     model.fit(train_x, y[train])
-    middle, found = time.process_time(), predict(test_x)
+    middle, found = time.process_time(), answer(test_x)
     result = {"fit": middle - start, "predict": time.process_time() - middle}
     if case == "a million rows":
         import resource  # not on Windows
 
         result["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-    result["one row"] = statistics.median(timeit.repeat(lambda: predict(test_x[:1]), number=1, repeat=5))
     if has_classes:
         return result | {"error": log_loss(y[test], found, labels=model.classes_)}
     return result | {"error": np.mean((found - y[test]) ** 2) ** 0.5 / y[train].std()}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))))
+    print(json.dumps(measure(sys.argv[1], sys.argv[2], 0, Path(sys.argv[3]))))

@@ -121,10 +121,9 @@ class Ablated(BaKerGPRegressor):
         return super()._recipe(rows, *args) | {"field": self._field(*rows.x.shape, torch.Size())}
 
     def _field(self, num_rows: int, num_dims: int, batch_shape: torch.Size) -> BaKerField:
-        options = {"point estimates": {"posterior": "point"}, "tied pairs": {"stationary": True}}.get(self.variant, {})
-        field: Any = default_field(num_rows, num_dims, batch_shape, **options)
-        if self.variant == "MLP":
-            return NetworkField(field)
+        field: Any = default_field(num_rows, num_dims, batch_shape, **BRIDGES.get(self.variant, {}))
+        if self.variant == "GELU units":
+            return UnitField(num_dims, field.num_outputs, num_pairs=field.num_pairs)
         mask = torch.ones(field.num_outputs, dtype=torch.float64)
         mask[WITHOUT.get(self.variant, slice(0))] = 0
         field.gain.register_hook(lambda gradient: mask * gradient)
@@ -133,29 +132,37 @@ class Ablated(BaKerGPRegressor):
         return field
 
 
-class NetworkField(BaKerField):
-    """One hidden layer of SiLU units, with as many weights as ``like`` has frequencies and weights."""
+class UnitField(BaKerField):
+    """A Bayesian layer of GELU units in the place of the waves: one for each member of a pair, with its prior.
 
-    def __init__(self, like: BaKerField) -> None:
-        super().__init__(like.num_dims, like.num_outputs, num_pairs=1, posterior="point")
-        self.hidden = nn.Sequential(nn.Linear(like.num_dims, 2 * like.num_pairs), nn.SiLU())
-        self.output = nn.Parameter(torch.zeros(2 * like.num_pairs, like.num_outputs))
+    A wave has a phase for free, so here each unit gets a bias.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.bias = nn.Parameter(torch.randn(2 * self.num_pairs))
 
     def _evaluate(self, x: Tensor) -> Tensor:
-        return self.hidden(x) @ self.output / len(self.output) ** 0.5
+        x = (x - self.center) / self.lengthscale
+        units = nn.functional.gelu(x @ self.bridge(None).flatten(-3, -2).mT + self.bias)
+        return units @ self.weights * self.num_pairs**-0.5
 
 
+BRIDGES = {
+    "point estimates": {"posterior": "point"},
+    "tied pairs": {"stationary": True},
+    "no copula": {"copula": "independence"},
+}
 WITHOUT = {"no warp": slice(-4), "no amplitude": slice(-4, -2), "no noise": slice(-2, -1), "no mean": slice(-1, None)}
-ABLATED = (*SOURCES, "elevators, 3500")
-VARIANTS = ("default", "no field", *WITHOUT, "point estimates", "tied pairs", "MLP")
+ABLATED = ("kin40k", "pol, 3500", "elevators, 3500")
+VARIANTS = ("default", "no field", *WITHOUT, *BRIDGES, "GELU units")
 METHODS: dict[str, Callable[..., Predict]] = {
     "BaKerGP": ours,
-    "BaKerGP, variational": lambda *args: ours(*args, route="variational"),
     "CatBoost": catboost,
     "SVGP": svgp,
     "GPBoost": gpboost,
 }
-SLOW_METHODS = ("BaKerGP, variational", "GPBoost")  # these get one split
+SLOW_METHODS = ("SVGP", "GPBoost")  # these get one split
 
 
 def measure(fit: Callable[[], Predict], test_x: np.ndarray, test_y: np.ndarray, unit: float = 1.0) -> Result:
@@ -211,8 +218,8 @@ def ablate(name: str, variant: str) -> Result:
     train, (x, y), _ = standardized(parts)
     train = [part[: int(count) if count else None] for part in train]
     rows, model = np.random.default_rng(0).permutation(len(y))[:MAX_VALIDATION_ROWS], Ablated(random_state=0)
-    model.variant, unit = variant, parts[0][1].std() if name == "satellite" else 1.0
-    return measure(lambda: model.fit(*train).predict_distribution, x[rows], y[rows], unit)
+    model.variant = variant
+    return measure(lambda: model.fit(*train).predict_distribution, x[rows], y[rows])
 
 
 def sized(n: int, seed: int) -> Result:

@@ -11,9 +11,10 @@ estimator takes these keyword arguments beside its own:
 :device: Where to train and predict.
 :verbose: Show a progress bar.
 :random_state: An integer makes the fit repeatable. torch's global generator is left as it was.
-:repeated_rows: For regressors, whether equal rows are ``"observations"``, which each count, or ``"copies"``, of which
-    only the ratios count. ``"auto"`` is ``"copies"`` if most distinct rows, and at least 25, share their input with no
-    other; the weights of those rows are then scaled to average 1.
+:repeated_rows: With ``"observations"``, each of several equal rows counts, and ``sample_weight`` holds counts. With
+    ``"copies"`` only their ratios count. ``"auto"`` takes weights as ratios, and equal rows as observations, except in
+    a regression where most distinct rows, and at least 25, share their input with no other. On fewer than 25 rows it
+    takes whole weights as counts.
 :class_weight: For classifiers, ``"balanced"`` or a dictionary. The probabilities are then those of the weighted data.
 
 After ``fit`` it has these attributes:
@@ -24,7 +25,8 @@ After ``fit`` it has these attributes:
 :kl_weight\\_, kl_weight_scores\\_: The KL weight, and the held-out loss of each that was tried.
 :n_iter\\_, loss_curve\\_: The number of steps, and the mean loss of each twenty.
 :noise\\_: For regressors, the noise variance in the units of ``y`` squared. If it differs from place to place,
-    this is its mean over the training rows. If ``likelihood`` is log-normal it is that of the logarithm.
+    this is its mean over the training rows. If ``takes_log_``, it is that of the logarithm.
+:takes_log\\_: For regressors, whether the model is of log y: by a log-normal ``likelihood``, or as chosen for a series.
 :likelihood\\_: For regressors, the fitted likelihood if the noise is not Gaussian, and then ``noise_`` is None.
 """
 

@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+from benchmarks import pages
+
 ROOT = Path(__file__).parents[2]
 SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "gpytorch_baker").rglob("*.py")}
 PICTURE = re.search(r"```text\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"), re.DOTALL)[1]
@@ -37,3 +39,9 @@ def test_imports_follow_the_picture_in_contributing():
     assert ("kernels", "bridge") in edges
     assert [(user, used) for user, used in edges if DEPTH[used] > DEPTH[user]] == []
     assert {user for user, used in edges if used == "botorch"} == set()
+
+
+def test_the_tables_of_results_are_those_that_are_stored():
+    page = pages.PAGE.read_text(encoding="utf-8")
+    assert pages.with_tables(page) == page
+    assert pages.with_tables(page.replace("| BaKerGP |", "| edited |")) != page.replace("| BaKerGP |", "| edited |")
