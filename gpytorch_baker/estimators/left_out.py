@@ -12,7 +12,7 @@ from torch import Tensor
 from .._utils.precision import full_precision
 from ..likelihoods import NoiseShape
 from ..likelihoods.named import DampedCounts
-from .calibration import Correction, calibrate_classes, validate
+from .calibration import LOG_FACTORS, Correction, validate
 from .outputs import Outputs, is_long
 from .predictor import Predictor
 from .recipes import has_counts
@@ -31,7 +31,7 @@ def calibrate(predictor: Predictor, rows: Rows) -> None:
     if rows.num_classes:
         sample, outputs = _left_out(predictor, rows)
         doubt = HIDDEN_ERRORS / (rows.weight.sum().item() + 2 * HIDDEN_ERRORS)
-        predictor.correction = calibrate_classes(validate(outputs, sample, predictor.parts.likelihood, doubt))
+        predictor.correction = _temperature(validate(outputs, sample, predictor.parts.likelihood, doubt).log_posterior)
     elif has_counts(rows.likelihood):
         predictor.correction = Correction(tilt=_tilt(predictor, *_left_out(predictor, rows)))
     elif rows.likelihood == "gaussian" and predictor.parts.noise_field is not None and not rows.units.takes_log:  # type: ignore[union-attr]
@@ -71,6 +71,13 @@ def _left_out(predictor: Predictor, rows: Rows) -> tuple[Rows, Outputs]:
     mean = torch.atleast_2d(model.train_targets)[:, index].mT.cpu() - error.mean(0)
     parts = mean, variance.mean(0) + error.var(0, correction=0), noise.mean(0) * weight
     return sample, Outputs(*(part.unsqueeze(0) for part in parts))
+
+
+def _temperature(log_posterior: Tensor) -> Correction:
+    """The model is a posterior already, so a correction within its own standard error is shrunk towards none."""
+    posterior = log_posterior.softmax(0)
+    mean, square = posterior @ LOG_FACTORS, posterior @ LOG_FACTORS.square()
+    return Correction(inverse_temperature=(mean**3 / square.clamp_min(1e-12)).exp().item())
 
 
 def _correlation(scores: Tensor) -> Tensor | None:

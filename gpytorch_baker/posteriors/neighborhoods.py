@@ -41,7 +41,7 @@ class Neighborhoods:
             [WithinGroups(points, codes, np.random.RandomState(0)) for codes in groupings] for points in members
         ]
         self.searches = [
-            [NeighborSearch(points, view.slack) for points, view in zip(own, [projection, *views], strict=True)]
+            list(map(NeighborSearch, own, _slacks(projection, views)))
             for own, projection, views in zip(
                 self._viewed(members, groupings), self.projections, self.views, strict=True
             )
@@ -98,6 +98,11 @@ class Neighborhoods:
         members = [without_repeats(np.concatenate(list(each), 1)) for each in found]
         positions = np.stack(members, 1).reshape(len(members[0]), *self.batch_shape, -1)
         return torch.from_numpy(np.where(positions < 0, -1, self.order[positions])).to(self.device)
+
+
+def _slacks(projection: Projection, views: list[WithinGroups]) -> list[float | None]:
+    """Where all rows are scanned, which is exact, the search within groups is exact too."""
+    return [projection.slack, *(0.0 if projection.slack is None else view.slack for view in views)]
 
 
 @torch.no_grad()

@@ -117,13 +117,16 @@ def test_graphs_predict_as_the_estimator(name, tmp_path):
 
 @exports
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [({"route": "neighbors"}, 'route="variational"'), ({"likelihood": LaplaceLikelihood()}, "one of its names")],
+    ("export", "options", "message"),
+    [
+        (torch.onnx.export, {"route": "neighbors"}, 'route="variational"'),
+        (torch.export.export, {"likelihood": LaplaceLikelihood()}, "one of its names"),
+    ],
 )
-def test_what_cannot_be_exported_says_what_to_fit(options, message):
+def test_what_cannot_be_exported_says_what_to_fit(export, options, message):
     x, y = table(BaKerGPRegressor)
-    with pytest.raises(TypeError, match=message):
-        torch.export.export(quick(BaKerGPRegressor, num_draws=1, **options).fit(x, y).freeze(), (torch.tensor(x),))
+    with pytest.raises((TypeError, torch.onnx.OnnxExporterError), match=message):
+        export(quick(BaKerGPRegressor, num_draws=1, **options).fit(x, y).freeze(), (torch.tensor(x),))
 
 
 def served(name):
