@@ -354,6 +354,8 @@ def _local_values(
         features = model.model_inputs(Numbers(flat)) if is_estimator else next(gp.parameters()).new_tensor(flat)
         return features.view(*rows.shape[:-1], -1)
 
+    if quantity == "noise" and is_estimator and model._predictor.shape is not None:  # which rescales the whole error
+        return model.y_scale_ * _array("The noise", model._outputs(Numbers(points)).noise.mean(0)[:, 0]) ** 0.5
     if quantity == "noise":
         prediction = (
             model.predict_distribution(Numbers(points))

@@ -326,6 +326,15 @@ def test_the_curves_are_those_of_the_fields():
         assert_allclose(plot_field(model, x, quantity, ax=Figure().subplots()).lines[0].get_ydata(), values, rtol=0.03)
 
 
+def test_the_noise_of_an_estimator_whose_errors_have_a_shape():
+    generator = np.random.default_rng(0)
+    x = generator.uniform(size=(300, 2))
+    estimator = BaKerGPRegressor(max_steps=20, random_state=0).fit(x, 5 * generator.exponential(size=300))
+    assert estimator._predictor.shape is not None
+    noise = plot_field(estimator, x, "noise", columns=[0], ax=Figure().subplots()).lines[0].get_ydata()
+    assert_allclose(noise, 5, rtol=0.5)
+
+
 def test_an_estimators_fields_are_in_the_users_units():
     x = np.linspace(-1, 1, 30)[:, None]
     units = {"lengthscale": 100, "amplitude": 7, "noise": 7}

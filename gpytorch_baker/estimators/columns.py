@@ -98,7 +98,8 @@ def learn_columns(X: Any, sample_weight: Any = None) -> tuple[list[Column], np.n
             warn(f"Column {name!r} of X is text, and was read as {kind}. {_how_to_parse(kind != NUMBERS)}")
         levels = _levels(given, as_weights(sample_weight, len(values))) if kind == CATEGORIES else ()
         numbers.append(_numbers(parsed, Column(name, kind, levels), None, is_first=True))
-        columns.append(Column(name, None if np.isnan(numbers[-1]).all() else kind, levels, zone and Clock.of(zone)))
+        clock = None if zone is None else Clock.of(zone)
+        columns.append(Column(name, None if np.isnan(numbers[-1]).all() else kind, levels, clock))
     return columns, np.column_stack(numbers)
 
 

@@ -72,7 +72,7 @@ def _stages(predictor: Predictor, features: Tensor) -> list[tuple[Name, Tensor]]
             near = [s.period for s in series.seasons if math.isclose(s.period * series.dates[1], period, rel_tol=0.02)]
             stages.append((near[0] if near else period / series.dates[1], features.where(is_kept, blank)))
     has_others = (torch.from_numpy(np.isfinite(encoding.units.scale)) & ~is_kept.cpu()).any()
-    return [*stages, (OTHER_COLUMNS, features)] if has_others else stages
+    return [*stages, *[(OTHER_COLUMNS, features)] * bool(has_others)]
 
 
 def _summands(model: Any, stages: list[tuple[Name, Tensor]]) -> dict[Name, list[Summand]]:

@@ -27,7 +27,8 @@ class Clock(NamedTuple):
         def offset(seconds: int) -> float:
             return datetime.datetime.fromtimestamp(seconds, zone).utcoffset().total_seconds()  # type: ignore[union-attr]
 
-        weeks = range(*(round((year - 1970) * YEAR) for year in CLOCK_YEARS), WEEK)
+        first, last = (round((year - 1970) * YEAR) for year in CLOCK_YEARS)
+        weeks = range(first, last, WEEK)
         changes = [
             start + bisect_left(range(start, start + WEEK), True, key=lambda t, start=start: offset(t) != offset(start))  # type: ignore[misc]
             for start in weeks
@@ -85,4 +86,4 @@ class Phases(NamedTuple):
 def is_regular(values: np.ndarray) -> bool:
     """Whether most distinct values are about one step apart, as the times of a series are."""
     steps = np.diff(np.unique(values[~np.isnan(values)]))
-    return len(steps) > 1 and 4 * np.count_nonzero(abs(steps / np.median(steps) - 1) < 0.1) > 3 * len(steps)
+    return len(steps) > 1 and 4 * int(np.count_nonzero(abs(steps / np.median(steps) - 1) < 0.1)) > 3 * len(steps)

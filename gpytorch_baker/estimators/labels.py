@@ -44,7 +44,7 @@ def _key(label: Any) -> Any:
     if isinstance(label, str):
         return unicodedata.normalize("NFC", label)
     if isinstance(label, (datetime.date, np.datetime64)) and getattr(label, "tzinfo", None) is None:
-        return np.datetime64(label, "us").item()
+        return np.array(label, "datetime64[us]").item()
     if isinstance(label, (float, np.floating)):  # its shortest digits, so that float32's 0.1 is float64's
         return Decimal(str(label))
     return label.item() if isinstance(label, np.generic) else label

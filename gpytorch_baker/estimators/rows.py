@@ -288,7 +288,7 @@ def are_counts(weight: np.ndarray, repeats: str) -> bool:
 
     On few rows whole numbers do, since scikit-learn's checks ask that they equal repeated rows there.
     """
-    is_few = np.count_nonzero(weight) < MIN_GROUPS
+    is_few = int(np.count_nonzero(weight)) < MIN_GROUPS
     return repeats == "observations" or (is_few and bool((weight == weight.round()).all()))
 
 

@@ -68,7 +68,7 @@ class FrozenEstimator(nn.Module):
             return self._outputs(self._checked(x), exposure)
 
     def _checked(self, x: Any) -> Tensor:
-        x = x if getattr(self, "backbone", None) is None else self.backbone(x)
+        x = x if (backbone := getattr(self, "backbone", None)) is None else backbone(x)
         if not isinstance(x, Tensor):
             check_tensor("x", x)
         sizes = zip(x.shape[1:], self.input_shape, strict=False)

@@ -160,7 +160,8 @@ def _parts(recipe: dict[str, Any], **tensors: Any) -> Parts:
 
 def _novelty(buffers: list[dict[str, Any]], **options: bool) -> NoveltyScore:
     score, distances = NoveltyScore.__new__(NoveltyScore), Distances.__new__(Distances)
-    for module, tensors in zip((score, distances), buffers, strict=True):
+    modules: tuple[nn.Module, ...] = score, distances
+    for module, tensors in zip(modules, buffers, strict=True):
         nn.Module.__init__(module)
         for name, tensor in tensors.items():
             module.register_buffer(name, tensor)

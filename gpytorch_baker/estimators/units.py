@@ -63,7 +63,8 @@ class Units(NamedTuple):
             weight = weight * np.divide(limit, noise, out=np.ones_like(noise), where=noise > limit)
         if np.isnan(y).any():
             each = (cls.of_targets(own[~np.isnan(own), None], weight[~np.isnan(own)], None)[:2] for own in y.T)
-            return cls(*map(np.concatenate, zip(*each, strict=True)))
+            center, scale = map(np.concatenate, zip(*each, strict=True))
+            return cls(center, scale)
         center, scale = _moments(y, weight)
         return cls(center, np.where(_varies(y) & (scale > 0), scale, 1e-8 * np.maximum(abs(center), 1)))
 

@@ -194,7 +194,7 @@ class Softmax(Classes):
             return average(mean, roots, torch.stack(sets)[(slice(None), *[None] * (mean.dim() - 2))])
         rows = (part.flatten(1, mean.dim() - 2) for part in (mean, roots))
         pieces = [
-            average(*chunk, sets[draw % num_sets])
+            average(chunk[0], chunk[1], sets[draw % num_sets])
             for draw, own in enumerate(zip(*rows, strict=True))
             for chunk in zip(*(part.split(256) for part in own), strict=True)
         ]

@@ -64,7 +64,8 @@ class NoiseShape(NamedTuple):
         each = (
             _best(e, s, weight) for e, s in zip(error.mT.numpy(), (variance + noise).sqrt().mT.numpy(), strict=True)
         )
-        return cls(*torch.from_numpy(np.stack(list(each), 1)), (variance / noise).amax(0))
+        weights, means, variances = torch.from_numpy(np.stack(list(each), 1))
+        return cls(weights, means, variances, (variance / noise).amax(0))
 
     @property
     def is_centred(self) -> bool:

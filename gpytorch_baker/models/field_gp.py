@@ -135,7 +135,7 @@ class FieldGP(NearestNeighborGP):
     ) -> None:
         x, y = checked_rows(train_x, train_y)
         (num_rows, num_dims), batch_shape, units = x.shape, y.shape[:-1], column_units(x.detach())
-        codes = [*groups, *[outputs] * (outputs is not None)]
+        codes = [*groups] if outputs is None else [*groups, outputs]
         if not set(codes) <= set(range(num_dims)):
             raise ValueError(f"groups and outputs must be numbers of columns, 0 to {num_dims - 1}, but got {codes}.")
         time = (0 if num_dims == 1 and not codes else None) if time == "auto" else time

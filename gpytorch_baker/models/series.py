@@ -59,9 +59,9 @@ class Series(NamedTuple):
         times, values = x[:, column].double().numpy(force=True), y.double().cpu()
         periods = [*periods, *(period / dates[1] for period in PERIODS.values() if dates)]
         (first, last), spread = usual_range(times), location_and_spread(values.unsqueeze(-1))[1][..., 0]
-        is_usual, values = (first <= times) & (times <= last), (values / spread).reshape(-1, len(x)).mT.numpy()
+        is_usual, scaled_values = (first <= times) & (times <= last), (values / spread).reshape(-1, len(x)).mT.numpy()
         step = float(np.median(np.diff(np.unique(times[is_usual])))) if first < last else 1.0
-        seasons = find_seasons(times[is_usual], values[is_usual], periods)
+        seasons = find_seasons(times[is_usual], scaled_values[is_usual], periods)
         return cls(column, first, last, step, spread.square()[..., 0], seasons, periods, dates)
 
     @property

@@ -51,7 +51,7 @@ def _components(series: Series) -> Iterator[Component]:
         kernel = kind(*args, lengthscale_constraint=Positive(torch.exp, torch.log), **column)
         return kernel.double().initialize(lengthscale=torch.tensor(lengthscale, dtype=torch.float64))
 
-    yield Component(TREND, JumpKernel(last, **column), (4.0, 2.0))
+    yield Component(TREND, JumpKernel(last, active_dims=[series.column]), (4.0, 2.0))
     yield Component(TREND, RandomWalkKernel(last, step, **column), (-2.5, 2.0))
     yield Component(TREND, with_lengthscale(MaternKernel, 4 * step, 0.5), (-2.0, 3.0))
     slowing = LogTrendKernel(series.first, series.span / 2, **column)  # its last slope is 1 / (1.5 span)
@@ -218,7 +218,9 @@ class _Evidence:
         noise = torch.ones_like(self.y) if model.weights is None else 1 / model.weights[rows].double()
         matrices = [covariance_of_terms(terms_of(term.base_kernel, x)) for term in kernel.kernels]
         self.matrices, self.degrees = torch.stack([*matrices, noise.diag_embed()]), max(len(rows) - 1, 1)
-        self.floor = MIN_NOISE**2 * model.mean_module.unit.double().square()  # for targets that are all equal
+        self.floor = (
+            MIN_NOISE**2 * model.get_buffer("mean_module.unit").double().square()
+        )  # for targets that are all equal
 
     def __call__(self, points: Tensor) -> Tensor:
         log_roots, squares = self.solve(self.variances(points))

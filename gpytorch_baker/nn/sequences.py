@@ -44,7 +44,7 @@ def for_each_length(network: Callable[[Tensor], Tensor], padded: Tensor) -> Tens
     return torch.cat(outputs)[order.argsort()]
 
 
-def masked_moments(x: Tensor, mask: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def masked_moments(x: Tensor, mask: Tensor, dims: Any) -> tuple[Tensor, Tensor]:
     """The variance and the mean of ``n x channels x steps`` over ``dims``, where the mask ``n x 1 x steps`` is 1."""
     count = mask.sum(dims, keepdim=True)
     mean = (x * mask).sum(dims, keepdim=True) / count

@@ -1,7 +1,7 @@
 """The posteriors of the parts of a GP whose kernel is a sum."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from gpytorch.kernels import Kernel
@@ -38,7 +38,7 @@ def moments_of_parts(
     known, conditional = _conditioned(posterior, next(iter(parts.values()))[0].x, column)
     moments = {}
     for name, summands in parts.items():
-        mean, variance, cross = 0, 0, 0
+        mean = variance = cross = cast(Any, 0)
         for summand in summands:
             term, signed = summand.term, summand.signed
             if isinstance(term, Mean):
