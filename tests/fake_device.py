@@ -10,20 +10,25 @@ UNCHECKED = {"backward", "broadcast_tensors", "is_same_size", "_has_compatible_s
 UNCHECKED |= {"_fused_adamw_", "device"}
 
 
+def memory_of(tensor):
+    """What carries the mark. A sparse tensor has no storage of its own."""
+    return tensor if tensor.is_sparse else tensor.untyped_storage()
+
+
 def is_there(value):
     if isinstance(value, torch.Tensor):
-        return hasattr(value.untyped_storage(), "is_on_fake_device")
+        return hasattr(memory_of(value), "is_on_fake_device")
     return torch.device(value).type == DEVICE.type
 
 
 def placed(result, there, sources=()):
     """Mark the tensors in ``result``. One that shares its memory with a tensor on the other side is copied first."""
-    others = [each.untyped_storage() for each in sources if is_there(each) != there]
-    if isinstance(result, torch.Tensor) and any(result.untyped_storage() is other for other in others):
+    others = [memory_of(each) for each in sources if is_there(each) != there]
+    if isinstance(result, torch.Tensor) and any(memory_of(result) is other for other in others):
         result = result.clone()
     for tensor in tree_leaves(result) if there else ():
         if isinstance(tensor, torch.Tensor):
-            tensor.untyped_storage().is_on_fake_device = True
+            memory_of(tensor).is_on_fake_device = True
     return result
 
 
@@ -74,7 +79,8 @@ class FakeDevice(TorchFunctionMode):
         return placed(tensor.to(**options), there, [tensor])
 
     def _checked_side(self, name, args, tensors):
-        """Scalars may meet anything, and indices on the CPU may index the device."""
+        """Scalars may meet anything, and indices on the CPU may index the device. Sparse tensors are not checked."""
+        tensors = [tensor for tensor in tensors if not tensor.is_sparse] or tensors
         if name.startswith("new_") or name in FOLLOW_THE_FIRST:
             return is_there(tensors[0])
         if name in ("__getitem__", "__setitem__") and is_there(args[0]):
