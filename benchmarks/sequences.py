@@ -52,6 +52,7 @@ def linear_logits(x: list[np.ndarray], y: np.ndarray, test: list[np.ndarray], se
 
 
 def predictions(method: str, x: list[np.ndarray], y: np.ndarray, test: list[np.ndarray], seed: int) -> dict[str, Any]:
+    torch.set_num_threads(1)  # MiniRocket's numba raises the number for the whole process
     start = time.process_time()
     if method == "Linear head":
         logits = linear_logits(x, y, test, seed)

@@ -53,10 +53,16 @@ def test_pooling_ignores_padding_on_either_side(lengths, pads_left, pooling):
     mask = mask.flip(1) if pads_left else mask
     own = [row[kept] for row, kept in zip(states, mask, strict=True)]
     expected = torch.stack([{"mean": row.mean(0), "cls": row[0], "last": row[-1]}[pooling] for row in own])
-    backbone, tokens = Backbone(Returning(states.where(mask.unsqueeze(-1), torch.nan)), pooling), mask.long()
+    table = states.where(mask.unsqueeze(-1), torch.nan).flatten(0, 1)
+
+    class LookUp(nn.Module):
+        def forward(self, *args, **keywords):
+            return table[[*args, *keywords.values()][0]]
+
+    backbone, tokens = Backbone(LookUp(), pooling), torch.arange(len(table)).view_as(mask)
     for x in [
         (tokens, mask),
-        {"ids": tokens, "attention_mask": tokens},
+        {"ids": tokens, "attention_mask": mask.long()},
         {"src": tokens, "src_key_padding_mask": ~mask},
     ]:
         assert_close(backbone(x), expected)

@@ -72,7 +72,8 @@ def dense_density(model, rows):
 
 
 def with_gradient(value, model):
-    return [value, *torch.autograd.grad(value.sum(), list(model.parameters()), materialize_grads=True)]
+    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [value, *torch.autograd.grad(value.sum(), learned, materialize_grads=True)]
 
 
 @pytest.mark.parametrize("name", MODELS)
