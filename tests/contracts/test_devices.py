@@ -176,6 +176,7 @@ def frame_of(kind):
     return days if kind == "series" else days.assign(who=[f"s{i % 14}" for i in range(42)], size=y), y
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("name", "kind", "options"),

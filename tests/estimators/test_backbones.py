@@ -123,6 +123,7 @@ def test_embeddings_do_as_well_as_a_probe(extractor):
         assert_allclose(estimator.predict_proba(new[:9]), graph.module()(inputs), atol=0.2)
 
 
+@pytest.mark.slow
 def test_a_wide_table_that_is_no_embedding_keeps_the_network():
     x = torch.randn(700, 64).numpy()
     y = abs(x[:, 0])  # one column of many, which an isotropic kernel cannot single out
@@ -146,6 +147,7 @@ def test_false_alarms_come_at_the_rate_asked_for(kind):
         estimator.is_novel(new, 5)
 
 
+@pytest.mark.slow
 def test_a_network_that_has_overfitted_still_gives_that_rate():
     (x, y), new = clusters(1000, 4, width=30, distance=0.3), clusters(2000, 4, width=30, distance=0.3)[0]
     estimator = DKLBNClassifier(max_steps=100, random_state=0).fit(x, y)

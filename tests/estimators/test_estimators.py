@@ -187,6 +187,7 @@ def test_labels(kind, names):
     assert_array_equal(estimator.predict(x), y, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [*((kind, {}) for kind in CLASSIFIERS), *((BaKerGPClassifier, {"route": r}) for r in ("variational", "neighbors"))],
@@ -202,6 +203,7 @@ ROUTES = [(BaKerGPRegressor, {"route": route}) for route in ("variational", "nei
 ROUTES += [(kind, {}) for kind in REGRESSORS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), ROUTES)
 def test_several_targets_and_their_samples(kind, options):
     x, y = table(kind, 100)
@@ -220,6 +222,7 @@ def test_several_targets_and_their_samples(kind, options):
     assert np.corrcoef(twins[:, 0])[0, 1] > 0.5 or kind is not BaKerGPRegressor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [*ROUTES, (BaKerGPRegressor, {"route": "streaming"})])
 def test_known_noise_and_zero_weights_discount_rows(kind, options):
     x, y = table(kind, 100)

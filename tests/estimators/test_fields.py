@@ -27,6 +27,7 @@ def growing_noise(n, seed=0):
     return x, np.sin(6 * x[:, 0]) + stddev * rng.normal(size=n), stddev
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "route"), [(300, "dense"), (700, "dense"), (3500, "neighbors")])
 def test_the_noise_follows_the_inputs(n, route):
     estimator = BaKerGPRegressor(kl_weight=1, max_steps=100, random_state=0).fit(*growing_noise(n)[:2])

@@ -147,6 +147,7 @@ def test_a_gap_that_says_something_is_learned():
     assert_allclose(fitted(BaKerGPRegressor, x, y, 30).predict([[0, NAN], [0, 0]]), [3, 0], atol=0.3)
 
 
+@pytest.mark.slow
 def test_hundreds_of_levels_take_one_feature_and_an_identifier_none():
     rng = np.random.default_rng(0)
     city, x, effect = rng.integers(200, size=1500), rng.normal(size=1500), rng.normal(size=200)

@@ -67,6 +67,7 @@ def test_a_misspelt_level_a_stray_text_and_swapped_columns_name_their_column():
         model.fit(pd.DataFrame({"dose": ["#DIV/0!", *["1", "2.5", "4"] * 10]}), range(31))
 
 
+@pytest.mark.slow
 def test_an_output_that_is_known_informs_one_that_is_missing():
     rng = np.random.default_rng(0)
     x = rng.uniform(size=(90, 2))

@@ -38,6 +38,7 @@ def data(name, n, seed=0):
     return x, truth.rvs(random_state=rng), truth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "route"),
     [*((name, "dense") for name in TRUTHS), ("negative_binomial", "neighbors"), ("poisson", "variational")],

@@ -193,6 +193,7 @@ def test_overdispersed_counts_at_few_distinct_inputs():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [100, 1000, 20_000])
 @pytest.mark.parametrize("is_chirp", [False, True])
 def test_a_baker_kernel_does_no_harm_beside_its_classic_kernel(n, is_chirp):
