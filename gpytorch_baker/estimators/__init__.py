@@ -25,8 +25,8 @@ After ``fit`` it has these attributes:
 :kl_weight\\_, kl_weight_scores\\_: The KL weight, and the held-out loss of each that was tried.
 :n_iter\\_, loss_curve\\_: The number of steps, and the mean loss of each twenty.
 :noise\\_: For regressors, the noise variance in the units of ``y`` squared. If it differs from place to place,
-    this is its mean over the training rows. If ``takes_log_``, it is that of the logarithm.
-:takes_log\\_: For regressors, whether the model is of log y: by a log-normal ``likelihood``, or as chosen for a series.
+    this is its mean over the training rows. If ``likelihood`` is log-normal or ``takes_log_``, it is that of log y.
+:takes_log\\_: For regressors, whether the fit chose to model a series as log y.
 :likelihood\\_: For regressors, the fitted likelihood if the noise is not Gaussian, and then ``noise_`` is None.
 """
 
