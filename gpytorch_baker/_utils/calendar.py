@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-HOUR, DAY = 3600, 86_400
+DAY = 86_400
 WEEK, YEAR = 7 * DAY, 365.2425 * DAY
 MONTH = YEAR / 12
 PERIODS = {"day": DAY, "week": WEEK, "year": YEAR}

@@ -25,11 +25,6 @@ _private: ContextVar[torch.Generator | None] = ContextVar("generator", default=N
 _global_generator = threading.RLock()
 
 
-def current_generator() -> torch.Generator | None:
-    """That of :func:`private_generator`. None stands for the global one, as in torch."""
-    return _private.get()
-
-
 def new_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.randint(2**62, (), generator=generator or _private.get(), device="cpu"))
 

@@ -89,10 +89,8 @@ def validate(outputs: Outputs, rows: Rows, likelihood: Likelihood, doubt: float 
     if rows.num_classes:
         each = (Correction(factor).apply(latent) for factor in LOG_FACTORS.exp().tolist())
         mixed = (observations_of(likelihood, moments).approximate_log_probs().logsumexp(0) for moments in each)
-        logs, is_own = (
-            torch.stack(list(mixed)) - math.log(len(latent.mean)),
-            one_hot(rows.y, rows.num_classes if rows.y.dim() == 1 else 2).bool(),
-        )
+        logs = torch.stack(list(mixed)) - math.log(len(latent.mean))
+        is_own = one_hot(rows.y, rows.num_classes if rows.y.dim() == 1 else 2).bool()
         log_probs = torch.lerp(logs[:, is_own], logs.masked_fill(is_own, -math.inf).amax(-1).flatten(1), doubt or 0.0)
         log_probs = log_probs.view(len(logs), rows.size, -1).sum(-1)  # over several labels
         if doubt is not None:

@@ -64,15 +64,17 @@ def _stages(predictor: Predictor, features: Tensor) -> list[tuple[Name, Tensor]]
     encoding: Any = predictor.inputs
     series = predictor.parts.recipe["series"]
     blank = torch.where(encoding.is_code, -1.0, 0.0).to(features)
-    is_kept, stages = torch.arange(features.size(-1), device=features.device) == series.column, []
-    stages.append((TREND, features.where(is_kept, blank)))
+    is_kept = torch.arange(features.size(-1), device=features.device) == series.column
+    stages: list[tuple[Name, Tensor]] = [(TREND, features.where(is_kept, blank))]
     for part in (p for p in encoding.parts if isinstance(p, Phases) and p.column == encoding.source[series.column]):
         for place, period in enumerate(part.periods.tolist(), series.column + 1):
             is_kept[[place, place + len(part.periods)]] = True
             near = [s.period for s in series.seasons if math.isclose(s.period * series.dates[1], period, rel_tol=0.02)]
             stages.append((near[0] if near else period / series.dates[1], features.where(is_kept, blank)))
     has_others = (torch.from_numpy(np.isfinite(encoding.units.scale)) & ~is_kept.cpu()).any()
-    return [*stages, *[(OTHER_COLUMNS, features)] * bool(has_others)]
+    if has_others:
+        stages.append((OTHER_COLUMNS, features))
+    return stages
 
 
 def _summands(model: Any, stages: list[tuple[Name, Tensor]]) -> dict[Name, list[Summand]]:

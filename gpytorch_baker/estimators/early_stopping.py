@@ -179,10 +179,8 @@ class DeepKernelTraining(NetworkTraining):
 
     def optimizers(self) -> list[Optimizer]:
         extractor = self.parts.model.extractor
-        (head, backbone), known = (
-            parameter_groups(extractor, self.learning_rate, self.factor),
-            set(extractor.parameters()),
-        )
+        head, backbone = parameter_groups(extractor, self.learning_rate, self.factor)
+        known = set(extractor.parameters())
         groups: list[dict[str, Any]] = [
             {"params": [p for p in head["params"] if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
             {"params": [p for p in head["params"] if p.dim() <= 1]},

@@ -89,10 +89,6 @@ class Encoding:
     months: Sequence[Months] = ()
     clocks: Sequence[tuple[int, Clock]] = ()
 
-    @classmethod
-    def of_numbers(cls, units: Units) -> "Encoding":
-        return cls(units, torch.arange(len(units.center)), [], torch.arange(len(units.center)))
-
     @property
     def learned_gaps(self) -> list[int]:
         """The columns whose absence is a feature."""
@@ -229,10 +225,8 @@ def learn_encoding(
     plain = [j for j, c in enumerate(columns) if c.kind != CATEGORIES and (c.kind or not may_widen)]
     if coordinates is not None:
         pairs.append((sphere := Sphere.of(values, *coordinates), sphere(values)))
-        plain, is_missing[:, sphere.column] = (
-            [j for j in plain if j not in coordinates],
-            is_missing[:, coordinates].any(1),
-        )
+        plain = [j for j in plain if j not in coordinates]
+        is_missing[:, sphere.column] = is_missing[:, coordinates].any(1)
     used = sorted({*plain, *(part.column for part, made in pairs if made.size(-1))})
     varying = [j for j, column in enumerate(columns) if column.kind and np.nanmin(x[:, j]) < np.nanmax(x[:, j])]
     for j in (j for j in plain if may_widen and columns[j].is_date and (len(varying) > 1 or not knows_seasons)):

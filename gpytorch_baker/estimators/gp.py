@@ -181,10 +181,8 @@ class _GP(Estimator):
             targets = self._further_targets(x, y, known)
             unit = 1.0 if known.sample_weight is None else self._copy_unit
             rows, numbers = encoded(predictor, x, targets._replace(weight=targets.weight / unit), None)
-            predictor, lacks_log = (
-                copy.copy(predictor),
-                bool(rows.units and rows.units.takes_log and targets.y.min() <= 0),
-            )
+            predictor = copy.copy(predictor)
+            lacks_log = bool(rows.units and rows.units.takes_log and targets.y.min() <= 0)
             if (self.route, route) == ("auto", "dense"):
                 predictor, route = with_room_for(predictor, rows, keeps_draws=self.num_draws is not None)
             if lacks_log or (rows.has_missing_targets and not is_long(predictor.parts)):

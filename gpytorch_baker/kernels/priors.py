@@ -39,10 +39,8 @@ def matern(
 ) -> Kernel:
     """With a lengthscale for each column of these ``units``, or for some ``columns`` of them."""
     columns = None if columns is None or len(columns) == units.size(-1) else list(columns)
-    units, options = (
-        units if columns is None else units[:, columns],
-        {"batch_shape": batch_shape, "active_dims": columns},
-    )
+    units = units if columns is None else units[:, columns]
+    options = {"batch_shape": batch_shape, "active_dims": columns}
     kernel = MaternKernel(
         nu, ard_num_dims=units.size(-1), lengthscale_constraint=Positive(torch.exp, torch.log), **options
     )
