@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gpytorch_baker.draws import clock
+
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -28,6 +30,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_draws():
+    """An earlier test may have stopped before its optimizer's step. This test's steps must not end that draw."""
+    for module in clock.in_use():
+        clock.forget(module)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import gpytorch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.variational import CholeskyVariationalDistribution, NaturalVariationalDistribution
 from torch import Tensor
 
 from gpytorch_baker import initialize_from_data
@@ -26,8 +27,8 @@ class ExactGP(gpytorch.models.ExactGP):
 
 
 class SVGP(gpytorch.models.ApproximateGP):
-    def __init__(self, points: Tensor, kernel: Kernel) -> None:
-        distribution = gpytorch.variational.CholeskyVariationalDistribution(len(points))
+    def __init__(self, points: Tensor, kernel: Kernel, is_natural: bool = False) -> None:
+        distribution = (NaturalVariationalDistribution if is_natural else CholeskyVariationalDistribution)(len(points))
         super().__init__(CopulaVariationalStrategy(self, points, distribution))
         self.mean_module = gpytorch.means.ConstantMean()
         self.covar_module = kernel

@@ -22,3 +22,9 @@ def usual_range(values: np.ndarray) -> tuple[float, float]:
     is_gap = np.append(distances[order[1:]] / factors > distances[order[:-1]], True)
     kept = distinct[order[: (holds_most & is_gap).argmax() + 1]]
     return float(kept.min()), float(kept.max())
+
+
+def is_usual(values: np.ndarray) -> np.ndarray:
+    """Which values lie in the :func:`usual_range` of those that are not NaN."""
+    low, high = usual_range(values[~np.isnan(values)])
+    return (low <= values) & (values <= high)

@@ -72,17 +72,18 @@ class Estimator(BaseEstimator):
 
     def _wrap(self, training: Training) -> None:
         """Set the fitted attributes."""
-        parts, rows = training.result(), training.rows
-        self._predictor = predictor = Predictor(parts, self._draws(training), rows.encoding, rows.units)
+        self._predictor = predictor = self._predictor_of(training)
+        parts, rows = predictor.parts, training.rows
         if parts.is_gaussian and parts.noise_field is None:
             predictor.noise = (parts.noise.detach() if rows.noise is None else rows.noise.mean(0)).double().cpu()
         self._calibrate(predictor, training)
-        self.route_, self.kl_weight_, self.kl_weight_scores_ = (
-            training.route,
-            training.best.kl_weight,
-            training.kl_scores,
-        )
+        self.route_ = training.route
+        self.kl_weight_, self.kl_weight_scores_ = training.best.kl_weight, training.kl_scores
         self.n_iter_, self.loss_curve_ = len(training.losses), training.loss_curve
+
+    def _predictor_of(self, training: Training) -> Predictor:
+        """Before any calibration."""
+        return Predictor(training.result(), self._draws(training), training.rows.encoding, training.rows.units)
 
     def _targets(self, x: np.ndarray, y: Any, known: Known) -> Targets:
         """The other arguments of ``fit``, checked against the inputs ``x``."""
@@ -177,7 +178,7 @@ class Estimator(BaseEstimator):
 
     def _tensor(self, X: Any) -> Tensor:
         """As :meth:`numeric_inputs`, but each new level has a number of its own."""
-        x = self._inputs(X, {})
+        x = self._inputs(X, {})  # first, since it checks that there is a fit
         return self._predictor.tensor(x)
 
     def _reads_batches(self) -> bool:

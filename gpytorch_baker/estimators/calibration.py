@@ -136,8 +136,7 @@ def _log_prior(log_factors: Tensor) -> Tensor:
 
 def _errors(outputs: Outputs, rows: Rows, optimism: float) -> Iterator[tuple[Tensor, Tensor]]:
     """For each target, the ``n`` squared errors, and their ``spreads x noises x n`` corrected variances."""
-    mean = outputs.mean.mean(0)
-    variance = (outputs.variance + (outputs.mean - mean).square()).mean(0)
+    mean, variance = outputs.latent.pooled()
     known = outputs.noise.mean(0) if rows.noise is None else rows.noise
     for error, own, given in zip((rows.y - mean).mT, variance.mT, known.mT, strict=True):
         yield (

@@ -10,7 +10,6 @@ from sklearn.preprocessing import TargetEncoder
 from torch import Tensor
 
 from .._utils.seeds import new_seed, permutation
-from .columns import MAX_LEVELS
 
 MAX_EFFECTS = 4  # features of one column, for several targets or classes
 MAX_INDICATORS, MIN_COUNT = 32, 5  # of many levels, and the observations that each of those needs
@@ -54,11 +53,11 @@ def level_means(indices: np.ndarray, num_levels: int, y: np.ndarray) -> np.ndarr
     return np.where(is_large, sums / counts.clip(1), 0)[:, : y.shape[1] * is_large.any()]
 
 
-def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray, min_count: int = MIN_COUNT) -> np.ndarray:
-    """The table of ``Levels``: for all of a few levels, or for the common ones of many."""
+def indicators(indices: np.ndarray, num_levels: int, weight: np.ndarray, min_count: int) -> np.ndarray:
+    """The table of ``Levels``: for the common levels, which have at least ``min_count`` rows. With 0, for all."""
     counts = np.bincount(np.nan_to_num(indices, nan=num_levels).astype(int), weight, num_levels + 1)[:-1]
     is_common = counts >= max(weight.sum() / MAX_INDICATORS, min_count)
-    kept = np.flatnonzero(counts if num_levels <= MAX_LEVELS else is_common)
+    kept = np.flatnonzero(is_common if min_count else counts)
     if len(kept) == num_levels <= 2:  # one indicator is enough
         return np.append(np.arange(num_levels), (num_levels - 1) / 2)[:, None]
     return (np.arange(num_levels + 1)[:, None] == kept).astype(float)

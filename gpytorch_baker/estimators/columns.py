@@ -22,17 +22,10 @@ from .arrays import as_weights, is_gap
 from .dates import Clock
 from .labels import indices_of
 
-NUMBERS, DATES, ZONED_DATES, DURATIONS, CATEGORIES = (
-    "numbers",
-    "dates without a time zone",
-    "dates with a time zone",
-    "durations",
-    "categories",
-)
+NUMBERS, DURATIONS, CATEGORIES = "numbers", "durations", "categories"
+DATES, ZONED_DATES = "dates without a time zone", "dates with a time zone"
 MAX_LEVELS = 12  # of more, only the common ones get an indicator, and most rows must share theirs with another
-MIN_LOOKALIKES = (
-    0.9  # the share of a text column's values, or distinct values, that must look like numbers, or like dates
-)
+MIN_LOOKALIKES = 0.9  # the share of a text column's values, or distinct values, that must look like numbers or dates
 SECOND = np.timedelta64(1, "s")
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(r?uary|ch|il|e|y|ust|t|t?ember|ober)?\.?"

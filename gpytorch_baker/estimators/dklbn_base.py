@@ -115,9 +115,8 @@ class DKLBNEstimator(Estimator):
             X, self._columns = pad_sequences(list(X)), None
             self._num_channels, self._input_shape = X.size(1) - 1, tuple(X.shape[1:])
             if not isinstance(extractor, BackboneExtractor):
-                return self._network(
-                    self._rows(x := X.numpy(), self._targets(x, as_numpy("y", y), known), None), extractor
-                )
+                targets = self._targets(X.numpy(), as_numpy("y", y), known)
+                return self._network(self._rows(X.numpy(), targets, None), extractor)
             extractor.backbone.takes_sequences = True
         if isinstance(extractor, BackboneExtractor):
             return self._on_backbone(extractor, X, y, known)
@@ -242,14 +241,9 @@ class DKLBNEstimator(Estimator):
             held = training.held
             needs_held = embedder_of(parts.model) is not None or (held is not None and held.size >= MIN_FAMILIAR_ROWS)
             self._novelty = _novelty_score(parts, rows, reads_logits=needs_held)
-            if (
-                needs_held
-                and held
-                and held.size > 1
-                and isinstance(training, NetworkTraining)
-                and training.validated.validation
-            ):
-                earlier = _novelty_score(training.ready(training.validated, training.rest), training.rest)
+            was_validated = isinstance(training, NetworkTraining) and training.validated.validation
+            if needs_held and was_validated and held and held.size > 1:
+                earlier = _novelty_score(training.ready(training.validated, training.rest), training.rest)  # type: ignore[attr-defined]
                 self._novelty.set_familiar(earlier.part_scores(_novelty_inputs(held)))
         self._novelty.model = parts.model
 

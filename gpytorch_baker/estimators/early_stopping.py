@@ -124,9 +124,8 @@ class NetworkTraining(Training):
         best = self.validated = self.best
         self._begin(self.rows, best.kl_weight)
         count = min(max(int(self.final_share * best.steps), self.rows.size // self.batch_size, 1), self.max_steps)
-        for factors in torch.linspace(self.warmup_factor(best.steps) * self.final_rate, 0, count + 1)[:-1].split(
-            PERIOD
-        ):
+        falling = torch.linspace(self.warmup_factor(best.steps) * self.final_rate, 0, count + 1)[:-1]
+        for factors in falling.split(PERIOD):
             self.descent.take(factors.tolist(), self.note)
         final = best._replace(state=state_of(self.parts))
         with private_generator(0):  # it has trained on the held-out rows, and may yet do worse on them

@@ -12,16 +12,28 @@ from torch import Tensor
 from .._utils.calendar import PERIODS
 from .._utils.checks import warn
 from .._utils.host import is_traced
-from .._utils.outliers import usual_range
+from .._utils.outliers import is_usual
 from .._utils.rounding import MIN_RESOLUTION, warn_if_rounded
 from ..kernels.sphere import on_sphere
 from ..linalg.seasons import find_seasons
-from .categories import MAX_EFFECTS, MIN_LARGE, Codes, Copies, Levels, effects, indicators, level_means, residuals
+from .categories import (
+    MAX_EFFECTS,
+    MIN_COUNT,
+    MIN_LARGE,
+    Codes,
+    Copies,
+    Levels,
+    effects,
+    indicators,
+    level_means,
+    residuals,
+)
 from .columns import CATEGORIES, MAX_LEVELS, Column
 from .dates import Clock, Months, Phases, is_regular
 from .units import EPS, Units
 
 MIN_MISSING = 10  # from this many training rows on, a model can learn what it means that a column is missing
+MIN_GROUP_LEVELS = 5  # fewer cannot tell the variance between groups (Gelman and Hill, 2007, section 12.9)
 NUM_DONORS, MAX_SAMPLE_ROWS = 16, 512
 CHUNK_ROWS = 4096
 TIE_BREAK = 1e-7  # so that rounding does not choose among donors that are equally near
@@ -95,6 +107,11 @@ class Encoding:
         return [part.column for part in self.parts if isinstance(part, IsMissing)]
 
     @property
+    def groups(self) -> list[int]:
+        """The columns whose levels are groups."""
+        return [part.column for part in self.parts if isinstance(part, Codes)]
+
+    @property
     def is_plain(self) -> bool:
         """Whether each column is one feature, and had no gap in training."""
         return not (self.parts or self.has_gaps or self.months or self.clocks)
@@ -108,12 +125,8 @@ class Encoding:
 
     def __call__(self, values: Tensor) -> Tensor:
         """The features. A missing number becomes the mean of its :meth:`donors`."""
-        return self._filled(
-            self.units.standardize(
-                self._joined(_redated(values, [*self.clocks, *((m.column, m) for m in self.months)]))
-            ),
-            values,
-        )
+        local = _redated(values, [*self.clocks, *((months.column, months) for months in self.months)])
+        return self._filled(self.units.standardize(self._joined(local)), values)
 
     def _joined(self, values: Tensor, made: Sequence[Tensor] | None = None) -> Tensor:
         """:param made: In the place of what the parts make."""
@@ -144,8 +157,7 @@ class Encoding:
     def is_code(self) -> Tensor:
         """For each feature, whether it is the code of a group. That is the last feature of its column."""
         is_last = torch.cat([self.source.diff() > 0, torch.ones(1, dtype=torch.bool)])
-        columns = torch.tensor([part.column for part in self.parts if isinstance(part, Codes)], dtype=torch.long)
-        return is_last & torch.isin(self.source, columns)
+        return is_last & torch.isin(self.source, torch.tensor(self.groups, dtype=torch.long))
 
     def known(self, values: Tensor) -> Tensor:
         """With NaN for a new level that needs features, and for a longitude without its latitude."""
@@ -205,6 +217,13 @@ class Table(NamedTuple):
     takes_groups: bool = False
     coordinates: tuple[int, int] | None = None
 
+    @property
+    def groups(self) -> list[int]:
+        """The columns whose levels are random effects: all that have many levels, or else the one with the most."""
+        counts = [len(column.levels) * self.takes_groups for column in self.columns]
+        many = [j for j, count in enumerate(counts) if count > MAX_LEVELS]
+        return many or [int(np.argmax(counts))] * (max(counts) >= MIN_GROUP_LEVELS)
+
 
 def learn_encoding(
     x: np.ndarray, y: np.ndarray, weight: np.ndarray, group: np.ndarray, table: Table
@@ -214,7 +233,7 @@ def learn_encoding(
     :param y: Standardized targets, or an indicator for each class: ``n x T``.
     :param group: ``n`` integers, equal where the inputs are.
     """
-    columns, eps, may_widen, knows_seasons, has_log_link, takes_groups, coordinates = table
+    columns, eps, may_widen, knows_seasons, has_log_link, _, coordinates = table
     clocks = [(j, column.clock) for j, column in enumerate(columns) if column.clock]
     values, is_missing = _redated(torch.from_numpy(x), clocks), np.isnan(x)
     months = [each for j, c in enumerate(columns) if c.is_date and (each := Months.of(values.numpy(), j))]
@@ -230,13 +249,13 @@ def learn_encoding(
     used = sorted({*plain, *(part.column for part, made in pairs if made.size(-1))})
     varying = [j for j, column in enumerate(columns) if column.kind and np.nanmin(x[:, j]) < np.nanmax(x[:, j])]
     for j in (j for j in plain if may_widen and columns[j].is_date and (len(varying) > 1 or not knows_seasons)):
-        is_usual = _is_usual(x[:, j])
-        if periods := [s.period for s in find_seasons(x[is_usual, j], y[is_usual], [*PERIODS.values()])]:
+        kept = is_usual(x[:, j])
+        if periods := [s.period for s in find_seasons(x[kept, j], y[kept], [*PERIODS.values()])]:
             pairs.append((phases := Phases(j, torch.tensor(periods, dtype=torch.float64)), phases(values[:, j])))
     has_gaps = [j for j in used if is_missing[:, j].any()]
     flags = [IsMissing(j) for j in has_gaps if may_widen and is_missing[:, j].sum() >= MIN_MISSING]
     pairs += [(flag, flag(values[:, flag.column])) for flag in flags]
-    grouped = [j for j, column in enumerate(columns) if takes_groups and len(column.levels) > MAX_LEVELS]
+    grouped = table.groups
     own_groups = -2.0 - torch.arange(len(x))  # a training row without a level is a group by itself
     pairs += [(Codes(j), values[:, j].where(~values[:, j].isnan(), own_groups).unsqueeze(-1)) for j in grouped]
     if not used and not grouped:
@@ -252,7 +271,7 @@ def learn_encoding(
     encoding.units = encoding.units.fixed(encoding.is_code.numpy(), 0.0, 1.0)
     for j in (j for j in plain if knows_seasons and may_widen and j in varying):
         if columns[j].is_date or (varying == [j] and is_regular(x[:, j])):  # a time is never compressed
-            usual = x[_is_usual(x[:, j]), j]
+            usual = x[is_usual(x[:, j]), j]
             encoding.units = encoding.units.fixed(
                 np.arange(len(source)) == source.searchsorted(j), usual.mean(), usual.std()
             )
@@ -275,11 +294,6 @@ def _redated(values: Tensor, changes: Sequence[tuple[int, Clock | Months]]) -> T
     return values
 
 
-def _is_usual(values: np.ndarray) -> np.ndarray:
-    low, high = usual_range(values[~np.isnan(values)])
-    return (low <= values) & (values <= high)
-
-
 def _sources(plain: list[int], pairs: Iterable[tuple[Part, Tensor]]) -> list[int]:
     """The column of each feature: first the ``plain`` ones, and then those that each part made."""
     return plain + [part.column for part, made in pairs for _ in range(made.size(-1))]
@@ -293,9 +307,10 @@ def _levels(
     columns, may_widen = table.columns, table.may_widen
     if table.takes_groups:
         for j, count in ((j, len(column.levels)) for j, column in enumerate(columns) if column.kind == CATEGORIES):
-            has_means = count > MAX_LEVELS and table.coordinates is None  # a new place must be known by its neighbours
+            has_means = j in table.groups and table.coordinates is None  # a new place must be known by its neighbours
             means = [level_means(x[:, j], count, y)] if has_means else []
-            part = Levels(j, torch.from_numpy(np.hstack([indicators(x[:, j], count, weight, MIN_LARGE), *means])))
+            own = indicators(x[:, j], count, weight, MIN_LARGE if j in table.groups else 0)
+            part = Levels(j, torch.from_numpy(np.hstack([own, *means])))
             pairs.append((part, part(torch.from_numpy(x[:, j]))))
         return pairs
     by_effects = [j for j, column in enumerate(columns) if len(column.levels) > 2]
@@ -305,7 +320,8 @@ def _levels(
         residual = residuals(_ranks(x[:, others])[copies.rows], y[copies.rows], MAX_EFFECTS if may_widen else 1)
     for j, column in enumerate(columns):
         if column.kind == CATEGORIES and (may_widen or j not in by_effects):
-            part = Levels(j, torch.from_numpy(indicators(x[:, j], len(column.levels), weight)))
+            count = len(column.levels)
+            part = Levels(j, torch.from_numpy(indicators(x[:, j], count, weight, MIN_COUNT * (count > MAX_LEVELS))))
             pairs.append((part, part(torch.from_numpy(x[:, j]))))
         if j in by_effects:
             of_levels, crossed, is_useful = effects(x[copies.rows, j], len(column.levels), residual)

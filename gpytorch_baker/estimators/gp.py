@@ -19,7 +19,7 @@ from ..draws import stored_draws
 from ..models.series import Series
 from ..models.structure import curve_columns
 from ..posteriors.exact import require_dense_memory
-from . import left_out
+from . import left_out, odd_targets
 from .arrays import as_numpy, as_weights, precisions
 from .base import Estimator, checked_targets, cpu_by_default
 from .classifier import Classifier
@@ -31,7 +31,7 @@ from .outputs import is_long
 from .predictor import Draws, Predictor
 from .recipes import Recipe, has_counts, is_structural, own_copy
 from .regressor import Regressor
-from .routes import GROUP_ROUTES, ROUTES, GPTraining, as_modelled, choose_route, parts_on, sizes_of
+from .routes import GROUP_ROUTES, ROUTES, GPTraining, choose_route, parts_on, sizes_of
 from .rows import Known, Rows, Targets
 from .series import best_series_model, suits_structure
 from .training import Training
@@ -55,6 +55,20 @@ class _GP(Estimator):
         return self._train_anew(x, self._targets(x, y, known), table)
 
     def _train_anew(self, x: np.ndarray, targets: Targets, table: Table | None) -> Training:
+        """On all rows, and again without those whose targets are isolated, unless the first model explains them."""
+        training = self._train_once(x, targets, table)
+        rows, is_used = training.rows, targets.weight > 0
+        may_judge = ROUTES[training.route].leaves_out and not (rows.has_missing_targets or training.was_interrupted)
+        if not (may_judge and rows.likelihood == "gaussian" and rows.noise is None):
+            return training
+        is_odd = odd_targets.isolated(y := targets.y[is_used])
+        if not is_odd.any() or odd_targets.explains(self._predictor_of(training), rows):
+            return training
+        odd_targets.warn_of_left_out(y[is_odd])
+        is_used[is_used] = ~is_odd.any(1)
+        return self._train_once(x, targets._replace(weight=targets.weight * is_used), table)
+
+    def _train_once(self, x: np.ndarray, targets: Targets, table: Table | None) -> Training:
         rows = self._rows(x, targets, table)
         route, kernel = self._choose(x, targets, rows)
         recipe, options = self._recipe(rows, route, kernel), self._options()
@@ -64,7 +78,7 @@ class _GP(Estimator):
             return GPTraining(parts_on(recipe, rows), rows, own, route, is_started=False).run()
 
         if suits_structure(recipe, rows):
-            return best_series_model(recipe, rows, options.num_draws, train, self._draws)
+            return best_series_model(recipe, rows, options.num_draws, train, self._predictor_of)
         return train(recipe, rows)
 
     def _continue_on(self, X: Any, y: Any, known: Known) -> Training:
@@ -156,8 +170,8 @@ class _GP(Estimator):
         new: dict[int, dict[Any, int]] = {}
         x = self._inputs(X, new)
         columns = self._columns and [c._replace(levels=(*c.levels, *new[j])) for j, c in enumerate(self._columns)]
-        lacks = any(new[j] and 0 < len(c.levels) <= MAX_LEVELS for j, c in enumerate(self._columns or ()))
-        return x, columns, lacks
+        few = {j for j, column in enumerate(self._columns or ()) if 0 < len(column.levels) <= MAX_LEVELS}
+        return x, columns, any(new[j] and j not in self._predictor.inputs.groups for j in few)  # type: ignore[union-attr]
 
     def _task(self) -> tuple[Any, ...]:
         classes = self.classes_[self._seen].tolist() if hasattr(self, "classes_") else None  # type: ignore[attr-defined]
@@ -166,7 +180,7 @@ class _GP(Estimator):
     def _check_memory(self, rows: Rows, route: str) -> None:
         device, size = torch.device(self.device), min(check_count("num_inducing", self.num_inducing), rows.size)
         if route == "dense":
-            require_dense_memory(((own := as_modelled(rows, rows.has_missing_targets)).num_outputs, own.size), device)
+            require_dense_memory(rows.modelled_shape, device)
         elif route == "variational":
             work = f"A variational GP with {size:,} inducing points"
             require_memory(MATRIX_BYTES * rows.num_outputs * size**2, device, work, "Lower num_inducing.")

@@ -51,9 +51,8 @@ def covariance(predictor: Predictor, x: Tensor, across_targets: bool) -> Tensor:
         mixed = joint.view(*own.shape, *own.shape) / (own[..., None, None] * own).sqrt()
     else:
         mixed = torch.einsum("ts,us,sij->itju", root, root, correlations)
-    return mixed * stddev[..., None, None] * stddev + torch.einsum(
-        "ij,tu,it,ju->itju", is_same, root @ root, rest, rest
-    )
+    independent = torch.einsum("ij,tu,it,ju->itju", is_same, root @ root, rest, rest)
+    return mixed * stddev[..., None, None] * stddev + independent
 
 
 def _new_level_ids(predictor: Predictor, x: Tensor) -> Tensor:

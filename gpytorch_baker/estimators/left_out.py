@@ -29,14 +29,14 @@ MAX_TILT = 3.0
 def calibrate(predictor: Predictor, rows: Rows) -> None:
     """A classifier gets a temperature, counts get their total, and a noise field gets its shape."""
     if rows.num_classes:
-        sample, outputs = _left_out(predictor, rows)
+        sample, outputs = predictions(predictor, rows)
         doubt = HIDDEN_ERRORS / (rows.weight.sum().item() + 2 * HIDDEN_ERRORS)
         predictor.correction = _temperature(validate(outputs, sample, predictor.parts.likelihood, doubt).log_posterior)
     elif has_counts(rows.likelihood):
-        predictor.correction = Correction(tilt=_tilt(predictor, *_left_out(predictor, rows)))
+        predictor.correction = Correction(tilt=_tilt(predictor, *predictions(predictor, rows)))
     elif rows.likelihood == "gaussian" and predictor.parts.noise_field is not None and not rows.units.takes_log:  # type: ignore[union-attr]
         rows = as_modelled(rows, is_long(predictor.parts))
-        sample, (mean, variance, noise) = _left_out(predictor, rows._replace(position=torch.arange(rows.size)))
+        sample, (mean, variance, noise) = predictions(predictor, rows._replace(position=torch.arange(rows.size)))
         parts = sample.y - mean[0], variance[0], noise[0], sample.weight
         if is_long(predictor.parts):  # an output that has no row in the sample takes the shape of all
             masks = (sample.x[:, -1] == t for t in range(predictor.parts.recipe["num_outputs"]))
@@ -51,13 +51,13 @@ def calibrate(predictor: Predictor, rows: Rows) -> None:
 @full_precision()
 def log_densities(predictor: Predictor, rows: Rows) -> Tensor:
     """Of some rows of a regression on one target, each given the others, in the units of ``y``."""
-    sample, (mean, variance, noise) = _left_out(predictor, rows)
+    sample, (mean, variance, noise) = predictions(predictor, rows)
     (center, scale), takes_log = map(float, np.ravel(rows.units[:2])), rows.units.takes_log  # type: ignore[index,union-attr]
     densities = torch.distributions.Normal(mean[0], (variance[0] + noise[0]).sqrt()).log_prob(sample.y)
     return (densities - math.log(scale) - takes_log * (center + scale * sample.y))[:, 0]
 
 
-def _left_out(predictor: Predictor, rows: Rows) -> tuple[Rows, Outputs]:
+def predictions(predictor: Predictor, rows: Rows) -> tuple[Rows, Outputs]:
     """Some of the rows, and the outputs at each of them given the others, with the draws merged into one."""
     model, posteriors = predictor.parts.model, list(predictor.frozen.posteriors.children())
     takes_all = rows.size <= MAX_ROWS or (model.is_exact and not rows.num_classes)

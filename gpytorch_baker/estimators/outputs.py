@@ -35,7 +35,7 @@ class Outputs(NamedTuple):
     @property
     def total_variance(self) -> Tensor:
         """Of an observation under the mixture, ``n x T``."""
-        return (self.variance + self.noise + (self.mean - self.mean.mean(0)).square()).mean(0)
+        return Moments(self.mean, self.variance + self.noise).pooled()[1]
 
 
 def outputs_of(prediction: Prediction, parts: Parts) -> Outputs:

@@ -20,6 +20,7 @@ from ..prediction import Prediction
 from . import joint
 from .arrays import as_exposure, as_numpy, as_weights, is_gap
 from .base import Estimator, checked_targets, cpu_by_default, seed_of
+from .odd_targets import warn_of_tails
 from .outputs import model_rows, outputs_last
 from .recipes import NAMES, NO_EXPOSURE, has_counts, own_copy
 from .rows import Known, Targets, are_counts
@@ -86,6 +87,7 @@ class Regressor(RegressorMixin, Estimator):
         super()._wrap(training)
         predictor, units = self._predictor, training.rows.units
         assert units is not None
+        warn_of_tails(training.rows)
         self.y_center_, self.y_scale_ = units.center.squeeze()[()], units.scale.squeeze()[()]
         noise = torch.as_tensor(predictor.noise)
         if (field := predictor.parts.noise_field) is not None:

@@ -40,14 +40,9 @@ def _on_blocks(parts: Parts, rows: Rows, options: Options, start: bool, callback
         y, noise, model.weights = rows.gaussian_observations()
         model.likelihood = parts.likelihood if noise is None else fixed_noise(noise)
     else:
-        sites: Any = {
-            "weights": rows.weight,
-            "offset": rows.offset,
-            "num_classes": rows.num_classes,
-            "dtype": rows.x.dtype,
-        }
-        model.likelihood, model.weights = GaussianSites(parts.likelihood, rows.y.flatten(), **sites), None
-        y = model.likelihood.targets
+        sites: Any = {"weights": rows.weight, "offset": rows.offset, "num_classes": rows.num_classes}
+        model.likelihood = GaussianSites(parts.likelihood, rows.y.flatten(), dtype=rows.x.dtype, **sites)
+        y, model.weights = model.likelihood.targets, None
     model.set_train_data(rows.x, y, strict=False)
     steps: Any = {"num_steps": 0} if options.max_steps == 0 else {"max_steps": options.max_steps}
     try:
@@ -70,14 +65,9 @@ class _ScaledNoiseGP(LowRankGP):
 
 def streaming_objective(parts: Parts, rows: Rows) -> Callable[[], Tensor]:
     """Minus the exact marginal likelihood of weighted rows, for each unit of weight."""
-    noise, kernel, mean = (
-        (1 if rows.noise is None else rows.noise[:, 0]),
-        parts.model.covar_module,
-        parts.model.mean_module,
-    )
-    model = (_ScaledNoiseGP if rows.noise is None else LowRankGP)(
-        rows.x, rows.y[:, 0], fixed_noise(noise / rows.weight), kernel, mean=mean
-    )
+    kind, noise = (_ScaledNoiseGP, 1) if rows.noise is None else (LowRankGP, rows.noise[:, 0])
+    kernel, mean = parts.model.covar_module, parts.model.mean_module
+    model = kind(rows.x, rows.y[:, 0], fixed_noise(noise / rows.weight), kernel, mean=mean)
     model.factor = parts.likelihood
     mll = StreamingMarginalLogLikelihood(model.likelihood, model)
     return lambda: -(mll() + power_term(parts.noise, rows.weight).mean() * (rows.noise is None)) / rows.weight.mean()
@@ -132,8 +122,8 @@ def _adam(parameters: Any, schedule: Schedule) -> Optimizer:
 
 
 def _exact_draws(rows: Rows, is_default: bool) -> int:
-    rows = as_modelled(rows, rows.has_missing_targets)
-    return min(default_draws(rows.size), CLASS_DRAWS if rows.num_classes else MAX_DRAWS) if is_default else MAX_DRAWS
+    most = CLASS_DRAWS if rows.num_classes else MAX_DRAWS
+    return min(default_draws(rows.modelled_shape[1]), most) if is_default else MAX_DRAWS
 
 
 class Route(NamedTuple):
@@ -168,7 +158,7 @@ def choose_route(option: Any, rows: Rows, kernel: Kernel | None) -> str:
             "y contains NaN, which needs the default kernel, no noise=, and the dense or the neighbours route. Leave "
             "those options out, or drop the rows with a missing target."
         )
-    rows = as_modelled(rows, rows.has_missing_targets)
+    count, size = rows.modelled_shape
     with torch.no_grad():
         has_features = route == "streaming" if kernel is None else features_of(kernel(rows.x[:2])) is not None
     can_stream = has_features and rows.is_gaussian and rows.num_outputs == 1
@@ -179,7 +169,7 @@ def choose_route(option: Any, rows: Rows, kernel: Kernel | None) -> str:
         )
     if route != "auto":
         return route
-    if rows.size <= default_sizes(1, rows.num_outputs)["max_exact_rows"]:
+    if size <= default_sizes(1, count)["max_exact_rows"]:
         return "dense"
     return "streaming" if can_stream else "neighbors"
 
@@ -195,8 +185,8 @@ def as_modelled(rows: Rows, is_long: bool) -> Rows:
 
 def sizes_of(rows: Rows, route: str) -> dict[str, int]:
     """The keywords of a ``NearestNeighborGP``."""
-    rows = as_modelled(rows, rows.has_missing_targets)
-    return default_sizes(rows.x.size(-1), rows.num_outputs) | {"max_exact_rows": rows.size * (route == "dense")}
+    (count, size), num_dims = rows.modelled_shape, rows.x.size(-1) + rows.has_missing_targets
+    return default_sizes(num_dims, count) | {"max_exact_rows": size * (route == "dense")}
 
 
 def parts_on(recipe: Recipe, rows: Rows) -> Parts:

@@ -9,7 +9,6 @@ from scipy import stats
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .._utils.checks import warn
 from .._utils.rows import distinct_indices
 from .._utils.seeds import permutation
 from .._utils.source import Source
@@ -19,7 +18,7 @@ from ..models.field_gp import MIN_NOISE
 from .dates import is_regular
 from .encoding import Encoding, Table, learn_encoding
 from .recipes import GAUSSIAN, has_counts, other_likelihood
-from .units import MAX_SIGMAS, Units, has_outliers
+from .units import MAX_SIGMAS, Units
 
 MIN_GROUPS = 25  # with fewer distinct inputs, none is held out for validation
 VALIDATION_SHARE, MAX_VALIDATION_GROUPS = 0.2, 2000
@@ -116,6 +115,11 @@ class Rows(NamedTuple):
     @property
     def has_missing_targets(self) -> bool:
         return bool(self.y.isnan().any())
+
+    @property
+    def modelled_shape(self) -> tuple[int, int]:
+        """An exact GP's latent functions and its rows. Where targets are missing, each known one has a row."""
+        return (1, int((~self.y.isnan()).sum())) if self.has_missing_targets else (self.num_outputs, self.size)
 
     def gaussian_observations(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The targets, the known noise and the weights, as an exact GP takes them: with several targets as a batch."""
@@ -233,16 +237,7 @@ def _units(y: np.ndarray, weight: np.ndarray, noise: np.ndarray | None, likeliho
     if likelihood not in GAUSSIAN:  # only one with a location and a scale can take the targets in other units
         has_scale = is_regression(torch.from_numpy(y), other_likelihood(likelihood))
         return Units.of_outlying_targets(y, weight) if has_scale else Units(np.zeros(1), np.ones(1))
-    if noise is None and has_outliers(_filled(y)[weight >= np.median(weight) / 100]).any():
-        warn(
-            "A few extreme targets will dominate the fit. Drop them, give their noise=, take a logarithm of y, or use "
-            'a BaKerGPRegressor with likelihood="student_t".'
-        )
     return Units.of_targets(y, weight, noise)
-
-
-def _filled(y: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(y), np.nanmedian(y, 0), y)
 
 
 def _plain_targets(y: Tensor, num_classes: int, likelihood: Any) -> np.ndarray:

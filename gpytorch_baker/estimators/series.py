@@ -10,7 +10,7 @@ from ..models.series import Series
 from ..models.structural_gp import default_draws
 from . import left_out
 from .calibration import ValidationResult
-from .predictor import Draws, Predictor
+from .predictor import Predictor
 from .recipes import Recipe
 from .rows import Rows
 from .training import Training
@@ -32,7 +32,7 @@ def best_series_model(
     rows: Rows,
     num_draws: int | None,
     train: Callable[[Recipe, Rows], Training],
-    draws_of: Callable[[Training], Draws],
+    predictor_of: Callable[[Training], Predictor],
 ) -> Training:
     """A ``StructuralGP`` of the targets or of their logarithms, whichever has the higher evidence.
 
@@ -48,8 +48,7 @@ def best_series_model(
         return best
 
     def losses(training: Training) -> ValidationResult:
-        predictor = Predictor(training.result(), draws_of(training), rows.encoding, training.rows.units)
-        return ValidationResult(-left_out.log_densities(predictor, training.rows), torch.empty(0))
+        return ValidationResult(-left_out.log_densities(predictor_of(training), training.rows), torch.empty(0))
 
     field = train(recipe, rows)
     return field if field.was_interrupted or losses(field).beats(losses(best), FIELD_PRICE) else best

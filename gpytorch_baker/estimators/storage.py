@@ -55,14 +55,7 @@ RECORDS: dict[str, type] = {
     "Units": Units,
 }
 TAGS = {kind: tag for tag, kind in RECORDS.items()}
-FITTED = (
-    "_predictor",
-    "predictor",
-    "_columns",
-    "_backbone",
-    "_novelty",
-    "_observed",
-)  # the attributes that hold such objects
+FITTED = ("_predictor", "predictor", "_columns", "_backbone", "_novelty", "_observed")  # attributes that hold those
 BACKBONE_OPTIONS = ("module", "pooling", "trainable", "takes_sequences")
 NOVELTY_OPTIONS = ("has_backbone", "uses_logits", "uses_draws")
 

@@ -32,6 +32,7 @@ from .groups import GroupKernel, same_codes
 from .matern import MaternKernel, scaled_inputs
 from .wrapper_kernel import is_wrapper
 
+TILE_ROWS = 256
 FEATURE_KERNELS = (FeatureKernel, ExplicitKernel, LinearKernel, RFFKernel, SpectralDeltaKernel)
 
 
@@ -82,6 +83,11 @@ class Term(NamedTuple):
     def is_global(self) -> bool:
         """Whether it has finitely many features."""
         return self.base is None and self.codes is None
+
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether it gives the covariance between two sets of rows. A function of the points takes only one."""
+        return self.base is None or isinstance(self.base, (float, Kernel))
 
     def scaled_features(self) -> Tensor:
         return self.log_amplitude.exp() if self.features is None else self.features * self.log_amplitude.exp()
@@ -159,3 +165,15 @@ def _of_forward(kernel: Kernel, x: Tensor) -> list[Term]:
 def covariance_of_terms(rows: Sequence[Term], columns: Sequence[Term] | None = None) -> Tensor:
     """The kernel matrix between the rows of two sets of terms, or within one."""
     return functools.reduce(torch.add, map(Term.matrix, rows, rows if columns is None else columns))
+
+
+def tiled_covariance(terms: Sequence[Term]) -> Tensor:
+    """``covariance_of_terms(terms)`` of many rows: only half of it, in tiles that stay in the processor's cache."""
+    count = terms[0].points.size(-2)
+    if count <= TILE_ROWS or not all(term.is_pairwise for term in terms):
+        return covariance_of_terms(terms)
+    spans = [slice(start, start + TILE_ROWS) for start in range(0, count, TILE_ROWS)]
+    parts = [[term.map(lambda rows, span=span: rows[..., span, :]) for term in terms] for span in spans]
+    tiles = {(i, j): covariance_of_terms(parts[i], parts[j]) for i in range(len(parts)) for j in range(i + 1)}
+    rows = ([tiles[i, j] if j <= i else tiles[j, i].mT for j in range(len(parts))] for i in range(len(parts)))
+    return torch.cat([torch.cat(row, -1) for row in rows], -2)

@@ -20,7 +20,7 @@ class Damping(NamedTuple):
     @classmethod
     def of(cls, logs: Moments, bound: Tensor) -> "Damping":
         """:param bound: Where the mean of :math:`f` over its draws is larger, that takes its place."""
-        center, variance = pooled(logs)
+        center, variance = logs.pooled()
         return cls(torch.maximum(bound, center), 1 / (1 + variance).sqrt())
 
     def __call__(self, f: Tensor) -> Tensor:
@@ -39,9 +39,3 @@ class Damping(NamedTuple):
             return (power * self.bound + rate * (gap + rate * logs.variance / 2) + share).exp()
 
         return tuple(of_side(power, 1.0, -1) + of_side(power, self.slope, 1) for power in (1, 2))  # type: ignore[return-value]
-
-
-def pooled(draws: Moments) -> tuple[Tensor, Tensor]:
-    """The mean and the variance of the mixture."""
-    center = draws.mean.mean(0)
-    return center, (draws.variance + (draws.mean - center) * (draws.mean - center)).mean(0)

@@ -77,9 +77,8 @@ class NoiseShape(NamedTuple):
         shaped = torch.minimum(variance, self.max_ratio.to(noise) * noise)
         is_local = torch.arange(self.weights.size(-1), device=noise.device) < MAX_LOCAL
         squares = torch.where(is_local, (shaped + noise).unsqueeze(-1), 1.0)
-        return self.means.to(noise) * squares.sqrt(), self.variances.to(noise) * squares + (
-            variance - shaped
-        ).unsqueeze(-1)
+        excess = (variance - shaped).unsqueeze(-1)
+        return self.means.to(noise) * squares.sqrt(), self.variances.to(noise) * squares + excess
 
     def shift(self, variance: Tensor, noise: Tensor) -> Tensor:
         """The mean of the error."""
@@ -141,12 +140,8 @@ class ShapedNoise(ObservationModel):
         return (mean + sign[..., 0] * found).squeeze(-1)
 
     def under(self, draws: Tensor) -> ObservationModel:
-        return ShapedNoise(
-            self.shape,
-            Moments(self.latent.mean[draws], self.latent.variance[draws]),
-            self.noise[draws],
-            self.correlation,
-        )
+        latent = Moments(self.latent.mean[draws], self.latent.variance[draws])
+        return ShapedNoise(self.shape, latent, self.noise[draws], self.correlation)
 
 
 def _best(error: np.ndarray, stddev: np.ndarray, weight: np.ndarray) -> np.ndarray:

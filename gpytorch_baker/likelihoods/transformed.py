@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..linalg.moments import Moments
 from .classes import label_log_probs
-from .damping import Damping, pooled
+from .damping import Damping
 from .observations import ObservationModel, check_targets
 
 
@@ -124,7 +124,7 @@ class Exponentiated(ObservationModel):
 
     def expected(self, f: Tensor) -> Tensor:
         """The mean of an observation whose latent value has the standard score of ``f`` in the mixture."""
-        logs = _same_score(f, pooled(self.latent), pooled(self.inner.latent))
+        logs = _same_score(f, self.latent.pooled(), self.inner.latent.pooled())
         return self.damping.moments(Moments(logs, (self.logs.variance - self.inner.latent.variance).mean(0)))[0]
 
     def under(self, draws: Tensor) -> ObservationModel:

@@ -20,6 +20,11 @@ class Moments(NamedTuple):
     variance: Tensor
     covariance: Tensor | None = None
 
+    def pooled(self) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of the equal mixture along the first dimension."""
+        center = self.mean.mean(0)
+        return center, (self.variance + (self.mean - center) * (self.mean - center)).mean(0)
+
 
 def combine(pieces: Sequence[Moments], join: Any = torch.cat) -> Moments:
     """Apply ``join(tensors, the dimension of the rows)`` to each field."""
@@ -44,10 +49,10 @@ def operator_blocks(covariance: LinearOperator, size: int) -> Tensor:
 
 def sample_normal(mean: Tensor, covariance: Tensor) -> Tensor:
     """One sample for each of ``... x T`` means, with covariances ``... x T x T`` that may be singular."""
+    return mean + (symmetric_root(covariance) @ torch.randn_like(mean).unsqueeze(-1)).squeeze(-1)
+
+
+def symmetric_root(covariance: Tensor) -> Tensor:
+    """Of a covariance that rounding may have made indefinite. It is continuous in it, unlike other roots."""
     values, vectors = torch.linalg.eigh(covariance)
-    return mean + (vectors @ (values.clamp_min(0).sqrt() * torch.randn_like(mean)).unsqueeze(-1)).squeeze(-1)
-
-
-def symmetric_root(matrix: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(matrix)
-    return vectors * values.clamp_min(0).sqrt() @ vectors.mT
+    return (vectors * values.clamp_min(0).sqrt().unsqueeze(-2)) @ vectors.mT

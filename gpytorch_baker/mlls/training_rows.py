@@ -112,9 +112,8 @@ class TrainingRows:
             else:
                 spreads = (location_and_spread(whole.double())[1] for whole in self.inputs)  # some may be task numbers
                 parts = [x / spread for x, spread in zip(inputs, spreads, strict=True)]
-        return check_tensor("The kernel", torch.cat([part.movedim(-2, 0).flatten(1) for part in parts], 1)), list(
-            codes.values()
-        )
+        points = torch.cat([part.movedim(-2, 0).flatten(1) for part in parts], 1)
+        return check_tensor("The kernel", points), list(codes.values())
 
     def blocks(self, index: Tensor) -> Blocks:
         """At the rows ``index``, ``B x k``."""

@@ -17,7 +17,7 @@ from .._utils.parameters import state_fingerprint
 from .._utils.precision import full_precision
 from .._utils.rows import as_inputs
 from .._utils.upgrades import Upgradable
-from ..kernels.terms import Term, covariance_of_terms, terms_of
+from ..kernels.terms import Term, covariance_of_terms, terms_of, tiled_covariance
 from ..likelihoods.gaussian import known_noise, power_term, row_noise
 from ..likelihoods.sites import regression_targets
 from ..linalg.dense import Conditional
@@ -199,7 +199,7 @@ class NearestNeighborGP(Upgradable, ExactGP):
         require_dense_memory(y.shape, x.device)
         with sharing_field_values():
             mean, terms = self.row_prior(x)
-        factor = noisy_factor(covariance_of_terms(terms), noise)
+        factor = noisy_factor(tiled_covariance(terms), noise)
         white = torch.linalg.solve_triangular(factor, (y.unsqueeze(-1) - mean).double(), upper=False)
         posterior = DensePosterior(self, Conditional(factor, white, torch.ones_like(white, dtype=torch.bool)))
         posterior.num_bytes, posterior.takes_turns = factor.nbytes, not self.has_plain_prior

@@ -10,7 +10,7 @@ from gpytorch.kernels import AdditiveKernel, Kernel
 from torch import Tensor
 
 from .._utils.calendar import DAY, PERIODS, YEAR
-from .._utils.outliers import usual_range
+from .._utils.outliers import is_usual
 from .._utils.parameters import location_and_spread, set_constrained
 from ..kernels import CalendarKernel, CycleKernel, DampedSlopeKernel, ModulatedBaKerKernel, RandomWalkKernel
 from ..kernels.matern import MaternKernel
@@ -58,10 +58,11 @@ class Series(NamedTuple):
         """
         times, values = x[:, column].double().numpy(force=True), y.double().cpu()
         periods = [*periods, *(period / dates[1] for period in PERIODS.values() if dates)]
-        (first, last), spread = usual_range(times), location_and_spread(values.unsqueeze(-1))[1][..., 0]
-        is_usual, scaled_values = (first <= times) & (times <= last), (values / spread).reshape(-1, len(x)).mT.numpy()
-        step = float(np.median(np.diff(np.unique(times[is_usual])))) if first < last else 1.0
-        seasons = find_seasons(times[is_usual], scaled_values[is_usual], periods)
+        spread, kept = location_and_spread(values.unsqueeze(-1))[1][..., 0], is_usual(times)
+        times, scaled_values = times[kept], (values / spread).reshape(-1, len(x)).mT.numpy()[kept]
+        first, last = float(times.min()), float(times.max())
+        step = float(np.median(np.diff(np.unique(times)))) if first < last else 1.0
+        seasons = find_seasons(times, scaled_values, periods)
         return cls(column, first, last, step, spread.square()[..., 0], seasons, periods, dates)
 
     @property

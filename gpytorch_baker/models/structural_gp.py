@@ -218,9 +218,7 @@ class _Evidence:
         noise = torch.ones_like(self.y) if model.weights is None else 1 / model.weights[rows].double()
         matrices = [covariance_of_terms(terms_of(term.base_kernel, x)) for term in kernel.kernels]
         self.matrices, self.degrees = torch.stack([*matrices, noise.diag_embed()]), max(len(rows) - 1, 1)
-        self.floor = (
-            MIN_NOISE**2 * model.get_buffer("mean_module.unit").double().square()
-        )  # for targets that are all equal
+        self.floor = MIN_NOISE**2 * model.get_buffer("mean_module.unit").double().square()  # for equal targets
 
     def __call__(self, points: Tensor) -> Tensor:
         log_roots, squares = self.solve(self.variances(points))

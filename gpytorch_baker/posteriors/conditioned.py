@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._utils.host import is_traced
 from ..linalg.dense import Conditional, join
-from ..linalg.moments import Moments, diagonal_blocks
-from .paths import Paths, matrix_root, standard_normal
+from ..linalg.moments import Moments, diagonal_blocks, symmetric_root
+from .paths import Paths, standard_normal
 from .posterior import Posterior, noise_operator
 
 
@@ -62,7 +62,7 @@ class ConditionedPosterior(Posterior):
 
     def sample_paths(self, count: int, generator: torch.Generator) -> Paths:
         paths = self.base.sample_paths(count, generator)
-        noise = matrix_root(self.noise) @ standard_normal((*self.noise.shape[:-1], count), self.noise, generator)
+        noise = symmetric_root(self.noise) @ standard_normal((*self.noise.shape[:-1], count), self.noise, generator)
         deviations = paths(*self.inputs) + (noise - self.base(*self.inputs).mean.unsqueeze(-1)).flatten(-3, -2)
         return _ConditionedPaths(self, paths, Conditional(self.factor, self.white).path_weights(deviations))
 

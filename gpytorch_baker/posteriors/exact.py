@@ -24,11 +24,11 @@ from ..linalg.dense import Conditional, join
 from ..linalg.kernel_matrices import dense_float64, features_of
 from ..linalg.lazy_priors import lazy_prior
 from ..linalg.missing import allows_missing
-from ..linalg.moments import Moments
+from ..linalg.moments import Moments, symmetric_root
 from ..linalg.operators import FeatureOperator
 from ..linalg.weight_space import Weights, condition
 from .model import ModelPosterior
-from .paths import MatheronPaths, Paths, WeightPaths, matrix_root, standard_normal
+from .paths import MatheronPaths, Paths, WeightPaths, standard_normal
 from .posterior import Posterior, noise_operator
 from .prior import JointPrior, KernelCovariance, PriorCovariance, PriorPosterior, covariance_of, joint_prior
 
@@ -198,7 +198,7 @@ class DensePosterior(Upgradable, PriorPosterior):
             known = covariance_of(lazy_prior(self.model, *self.model.train_inputs))
             size = known.num_outputs
             prior = known.diagonal()[..., None, None] if size == 1 else known.blocks()
-        root = matrix_root(self.conditional.blocks(size) - prior)  # of the noise in each row
+        root = symmetric_root(self.conditional.blocks(size) - prior)  # of the noise in each row
         noise = root @ standard_normal((*self.white.shape[:-2], *root.shape[-3:-1], count), root, generator)
         return MatheronPaths(self._joint_prior, self.conditional, known, noise.flatten(-3, -2), generator)
 

@@ -10,11 +10,9 @@ approximated from neighbours: the full-scale Vecchia approximation.
 
 import math
 from collections.abc import Callable
-from types import NoneType
 from typing import NamedTuple
 
 import torch
-from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..kernels.terms import Term, covariance_of_terms
@@ -45,7 +43,7 @@ class Split(NamedTuple):
         """
         terms = terms_at(num_inducing or NUM_INDUCING)
         has_global = any(term.is_global for term in terms)
-        if not all(isinstance(term.base, (float, Kernel, NoneType)) for term in terms):  # a forward of the user's
+        if not all(term.is_pairwise for term in terms):  # a forward of the user's
             return None
         max_dims = math.inf if num_inducing else MAX_INDUCED_DIMS * (has_global and num_inducing is None)
         shared = {j: term for j, term in enumerate(terms) if term.base is not None and term.codes is None}

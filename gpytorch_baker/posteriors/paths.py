@@ -26,12 +26,6 @@ def standard_normal(shape: Sequence[int], like: Tensor, generator: torch.Generat
     return torch.randn(*shape, dtype=torch.float64, device="cpu", generator=generator).to(like)
 
 
-def matrix_root(covariance: Tensor) -> Tensor:
-    """Of a covariance that rounding may have made indefinite. The symmetric root, which is continuous in it."""
-    values, vectors = torch.linalg.eigh(covariance)
-    return (vectors * values.clamp_min(0).sqrt().unsqueeze(-2)) @ vectors.mT
-
-
 class PriorPaths:
     """The :math:`g` of ``count`` paths. Each ``GROUP_SIZE`` have their own features, whose error thus averages out.
 

@@ -19,13 +19,13 @@ from ..kernels.random_features import NoFeaturesError
 from ..linalg.dense import Conditional
 from ..linalg.kernel_matrices import dense_float64, interleave
 from ..linalg.lazy_priors import lazy_prior
-from ..linalg.moments import Moments
+from ..linalg.moments import Moments, symmetric_root
 from ..linalg.weight_space import Weights
 from ..variational.mixin import MULTITASK
 from ..variational.weight_space import POINT_MASS_VARIANCE, WeightSpaceStrategy
 from .conditioned import ConditionedPosterior
 from .model import ModelPosterior
-from .paths import MatheronPaths, Paths, WeightPaths, matrix_root, standard_normal
+from .paths import MatheronPaths, Paths, WeightPaths, standard_normal
 from .posterior import Posterior
 from .prior import JointPrior, KernelCovariance, PriorPosterior, covariance_of, joint_prior
 
@@ -186,7 +186,7 @@ class InducingPosterior(VariationalPosterior):
             known = covariance_of(lazy_prior(self.model, self.points))
         shape = (*torch.broadcast_shapes(self.white.shape[:-1], self.factor.shape[:-1]), count)
         spread, jitter = (standard_normal(shape, self.white, generator) for _ in range(2))
-        white = self.white + matrix_root(self.excess + _identity(self.excess.size(-1), self.excess)) @ spread
+        white = self.white + symmetric_root(self.excess + _identity(self.excess.size(-1), self.excess)) @ spread
         noise = latent_strategy(self.model).jitter_val ** 0.5 * jitter
         return MatheronPaths(self.joint_prior, Conditional(self.factor, white), known, noise, generator)
 

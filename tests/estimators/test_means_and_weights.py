@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss
 
 from gpytorch_baker.estimators import BaKerGPClassifier, BaKerGPRegressor
 from gpytorch_baker.estimators.units import usual_range
+from gpytorch_baker.settings import BaKerWarning
 
 from .common import CLASSIFIERS, quick, table
 
@@ -136,3 +137,23 @@ def test_a_code_for_missing_costs_only_its_own_rows(code, share):
 @pytest.mark.parametrize("values", [[1, 10, 100, 1000], [-5, -2.4, -2.3, -2.2, 0], [0] * 90 + [0.001, 5, 7, 9], [0, 1]])
 def test_the_levels_of_a_design_are_not_odd(values):
     assert usual_range(np.array(values, float)) == (min(values), max(values))
+
+
+def wave_with_noise(n):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-3, 3, (n, 2))
+    return x, np.sin(2 * x[:, 0]) + x[:, 1] / 2 + 0.1 * rng.normal(size=n)
+
+
+@pytest.mark.parametrize(("slips", "route"), [([60.0, 80.0, -50.0], "dense"), ([1e4], "neighbors")])
+def test_a_few_mistyped_targets_cost_only_their_own_rows(slips, route):
+    (x, y), count = wave_with_noise(400), len(slips)
+    with pytest.warns(BaKerWarning, match="leaves out the rows with the extreme targets"):
+        model = BaKerGPRegressor(route=route, random_state=0).fit(x[:200], np.r_[slips, y[count:200]])
+    assert np.sqrt(np.mean((model.predict(x[200:]) - y[200:]) ** 2)) < 0.15  # the noise is 0.1
+
+
+def test_extreme_targets_stay_if_a_column_explains_them():
+    (x, y), is_rare = wave_with_noise(200), np.arange(200) < 3
+    model = BaKerGPRegressor(random_state=0).fit(np.c_[x, is_rare], y + 100 * is_rare)
+    assert_allclose(model.predict([[0, 0, 0], [0, 0, 1]]), [0, 100], atol=15)

@@ -99,3 +99,13 @@ def test_the_date_line_is_no_edge_in_either_convention():
     assert_allclose(model.predict(frame), model.predict(other), atol=1e-8)
     with pytest.raises(ValueError, match="longitude first"):
         model.set_params(coordinates=("lat", "lon")).fit(frame, y)
+
+
+def test_in_a_small_study_a_new_subject_varies_as_the_known_ones_do():
+    """With 8 subjects, a new one's offset has a t distribution of 7 degrees around their mean."""
+    frame, y = visits(8)
+    model = BaKerGPRegressor(random_state=0).fit(frame, y)
+    between = y.reshape(8, 6).mean(1).std(ddof=1)
+    stddev = model.predict(visits(1, first=100)[0], return_std=True)[1]
+    assert model.model_inputs(frame)[:, -1].unique().tolist() == list(range(8))
+    assert_allclose(stddev, between * (1 + 1 / 8) ** 0.5, rtol=2 / 14**0.5)  # two standard errors of a deviation
