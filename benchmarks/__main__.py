@@ -10,7 +10,6 @@ BENCHMARKS = {
     "targets": "skewed targets, the shape of the noise, and exposures",
     "grouped": "subjects, correlated outputs, panels and the globe, against GPBoost and ETS",
     "large": "the default regressor on large, uneven data",
-    "frames": "data frames and counts, against boosting",
     "competitions": "three forecasting competitions, against ETS and Theta",
     "forecasts": "forecasts, against SARIMA and ETS",
     "sequences": "DKL-BN on sequences, against a linear head and MiniRocket",
@@ -18,12 +17,10 @@ BENCHMARKS = {
     "series": "the kernels in an exact GP, against GPyTorch's",
     "copulas": "whether the copula and a correlated prior matter",
     "bayesopt": "Bayesian optimization",
-    "active": "active learning",
     "speed": "each piece of work beside its baseline",
     "papers": "the experiments of both papers",
     "figure1": "how random frequencies leave local minima",
     "gradients": "the variance of the gradient estimators",
-    "basics": "BaKerKernel on airfoil and on a season, and DKL-BN on odd against even digits",
     "pages": "no benchmark: it writes the stored results into docs/results.md",
 }
 

@@ -165,7 +165,7 @@ def score(name: str, result: dict[str, Any]) -> float:
     return np.log10(regrets.clip(problem_named(name).floor)).mean()
 
 
-def report(store: Store, seeds: Sequence[int], group: str) -> str:
+def report(store: Store, seeds: Sequence[int] = range(20), group: str = "bayesopt") -> str:
     """Means over the seeds. Differences are taken seed by seed, and have their standard errors."""
     scores, seconds = {}, {}
     for name in NAMES:

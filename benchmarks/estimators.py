@@ -1,9 +1,8 @@
-"""The estimators' defaults against tuned baselines: ``python -m benchmarks estimators {scores,times,report}``.
+"""The estimators' defaults against tuned baselines: ``python -m benchmarks estimators {scores,report}``.
 
-Finished cells are kept, so a run resumes, and several processes can share ``scores``. Run ``times`` alone.
+Finished cells are kept, so a run resumes, and several processes can share one.
 """
 
-import time
 from typing import Any
 
 import gpytorch
@@ -13,7 +12,7 @@ import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 from scipy import stats
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.datasets import load_digits, load_wine, make_friedman1
+from sklearn.datasets import load_digits, load_wine
 from sklearn.ensemble import (
     ExtraTreesClassifier,
     ExtraTreesRegressor,
@@ -39,7 +38,6 @@ METHODS = dict.fromkeys(CLASSIFICATION, (*OURS, "SVC", "Logistic", "Boosting", "
 METHODS |= dict.fromkeys(MANY_CLASSES, ("BaKerGP", "SVC", "Logistic", "Boosting", "ExtraTrees"))
 METHODS |= dict.fromkeys(REGRESSION, (*OURS, "Matern GP", "Boosting", "ExtraTrees"))
 NUM_SPLITS, MAX_TRAIN, MAX_TEST = 5, 1500, 3000
-SIZES = (1500, 10_000, 100_000)
 
 
 def columns(name: str) -> tuple[Any, Any]:
@@ -139,24 +137,8 @@ def score(name: str, method: str, seed: int) -> Result:
     return result
 
 
-def timed(method: str, is_regression: bool, n: int) -> Result:
-    """Friedman's first function of ten columns with noise 1. The two classes lie on either side of its median."""
-    x, y = make_friedman1(n + 2000, noise=1.0, random_state=0)
-    y = y if is_regression else y > np.median(y)
-    start = time.perf_counter()
-    model = ours(method, is_regression, 0).fit(x[:n], y[:n])
-    seconds = time.perf_counter() - start
-    found = {"score": float(model.score(x[n:], y[n:])), "route": model.route_, "threads": torch.get_num_threads()}
-    return found | {"seconds": seconds, "steps": model.n_iter_}
-
-
 def score_cell(name: str, method: str, seed: int) -> Cell:
     return Cell("estimators", f"{name}/{method}/{seed}", score, {"name": name, "method": method, "seed": seed})
-
-
-def time_cell(method: str, is_regression: bool, n: int) -> Cell:
-    name = f"{type(ours(method, is_regression, 0)).__name__}/{n}"
-    return Cell("estimator_times", name, timed, {"method": method, "is_regression": is_regression, "n": n})
 
 
 def report(store: Store) -> str:
@@ -186,18 +168,9 @@ def report(store: Store) -> str:
     rows = [[name, *(means((name,), method, ("accuracy", "nll"))[0] for method in methods)] for name in names]
     rows.append(["Mean rank in NLL", *(f"{ranks[method]:.2f}" if method in ranks else "" for method in methods)])
     tables.append(table(["Accuracy / NLL", *methods], rows))
-
-    groups = [[time_cell(method, task, n) for n in SIZES] for method in OURS[1:] for task in (True, False)]
-    rows = [
-        [cells[0].name.split("/")[0], *(f"{r['seconds']:.0f} s / {r['score']:.3f}" for r in store.results(cells))]
-        for cells in groups
-    ]
-    return "\n\n".join([*tables, table(["Fit time / test score", *(f"{n:,} rows" for n in SIZES)], rows)])
+    return "\n\n".join(tables)
 
 
 if __name__ == "__main__":
-    parts = {
-        "scores": [score_cell(n, method, seed) for seed in range(NUM_SPLITS) for n in METHODS for method in METHODS[n]],
-        "times": [time_cell(method, task, n) for n in SIZES for method in OURS[1:] for task in (True, False)],
-    }
-    command.main(__doc__, parts, report, timings=["times"])
+    cells = [score_cell(n, method, seed) for seed in range(NUM_SPLITS) for n in METHODS for method in METHODS[n]]
+    command.main(__doc__, {"scores": cells}, report)

@@ -17,7 +17,8 @@ from gpytorch_baker.mlls import NetworkELBO
 from gpytorch_baker.nn import BaKerLinear
 
 from . import command
-from .store import Cell, Result
+from .report import table
+from .store import Cell, Result, Store
 from .training import ascend
 
 X = torch.linspace(-4 * math.pi, 4 * math.pi, 100).unsqueeze(-1)
@@ -95,5 +96,14 @@ def compare(steps: int) -> Result:
     return results
 
 
+CELLS = [Cell("figure1", "shares", compare, {"steps": 6000})]
+
+
+def report(store: Store) -> str:
+    (results,), steps = store.results(CELLS), ("1000", "2000", "4000", "6000")
+    rows = [[name, *(f"{each['share_at_optimum'][step]:.0%}" for step in steps)] for name, each in results.items()]
+    return table(["Steps of Adam", *steps], rows)
+
+
 if __name__ == "__main__":
-    command.main(__doc__, {"scores": [Cell("figure1", "shares", compare, {"steps": 6000})]})
+    command.main(__doc__, {"scores": CELLS}, report)

@@ -44,11 +44,3 @@ def fit_exact(x: Tensor, y: Tensor, kernel: Kernel, steps: int, lr: float) -> Ex
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
     maximize(lambda: mll(model(x), y), model, steps, lr)
     return model
-
-
-def fit_svgp(x: Tensor, y: Tensor, kernel: Kernel, steps: int, lr: float, num_inducing: int = 128) -> SVGP:
-    model = SVGP(x[:num_inducing], kernel)
-    initialize_from_data(model, x, y)
-    elbo = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=len(y))
-    maximize(lambda: elbo(model(x), y), model, steps, lr)
-    return model

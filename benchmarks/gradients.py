@@ -10,7 +10,8 @@ from gpytorch_baker.mlls import MonteCarloObjective
 
 from . import command, series
 from .gps import ExactGP
-from .store import Cell
+from .report import table
+from .store import Cell, Store
 
 NUM_DRAWS, REPEATS = 8, 200
 
@@ -57,6 +58,14 @@ def variances(num_pairs: int) -> dict[str, float]:
     return results
 
 
+CELLS = [Cell("gradients", f"{count} pairs", variances, {"num_pairs": count}) for count in (4, 32)]
+
+
+def report(store: Store) -> str:
+    results = store.results(CELLS)
+    rows = [[name, *(f"{result[name]:.3g}" for result in results)] for name in results[0]]
+    return table(["Variance of the gradient", *(cell.name for cell in CELLS)], rows)
+
+
 if __name__ == "__main__":
-    cells = [Cell("gradients", f"{count} pairs", variances, {"num_pairs": count}) for count in (4, 32)]
-    command.main(__doc__, {"scores": cells})
+    command.main(__doc__, {"scores": CELLS}, report)

@@ -115,6 +115,7 @@ def svgp(
 def gpboost(x: np.ndarray, y: np.ndarray, validation: Any, seed: int) -> Predict:
     """On a table: Matern 3/2 with ARD, by Vecchia's approximation, and above ten columns by VIF, as its manual advises.
 
+    VIF is slow, so its covariance parameters are estimated on 2,000 rows. It predicts from all.
     On a map: an exponential covariance and a linear trend, with 10 neighbours in training and 60 in prediction.
     """
     from gpboost import GPModel
@@ -122,18 +123,23 @@ def gpboost(x: np.ndarray, y: np.ndarray, validation: Any, seed: int) -> Predict
     is_map = x.shape[1] == 2
     on_table = {"cov_function": "matern_ard", "cov_fct_shape": 1.5, "num_neighbors": 30}
     options = {"cov_function": "exponential", "num_neighbors": 10} if is_map else on_table
-    approximation = "vif" if x.shape[1] > 10 else "vecchia"
-    model = GPModel(gp_coords=x, **options, gp_approx=approximation, seed=seed, num_parallel_threads=1)
+    is_wide = x.shape[1] > 10
+    options |= {"gp_approx": "vif" if is_wide else "vecchia", "seed": seed, "num_parallel_threads": 1}
+    model, given = GPModel(gp_coords=x, **options), {}
 
     def trend(rows: np.ndarray) -> np.ndarray | None:
         return np.column_stack([np.ones(len(rows)), rows]) if is_map else None
 
-    model.fit(y=y, X=trend(x))
+    if is_wide:
+        sample = GPModel(gp_coords=x[:2000], **options).fit(y=y[:2000])
+        given = {"y": y, "cov_pars": sample.get_cov_pars(format_pandas=False)}
+    else:
+        model.fit(y=y, X=trend(x))
     if is_map:
         model.set_prediction_data(num_neighbors_pred=60)
 
     def moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = model.predict(gp_coords_pred=rows, X_pred=trend(rows), predict_var=True, predict_response=True)
+        found = model.predict(gp_coords_pred=rows, X_pred=trend(rows), predict_var=True, predict_response=True, **given)
         return found["mu"], found["var"] ** 0.5
 
     return moments

@@ -1,10 +1,9 @@
 """DKL-BN on frozen pretrained encoders, beside a linear probe and the usual novelty scores.
 
-``python -m benchmarks pretrained {scores,speed,report}``. A seed chooses the training rows, and the 40% of the classes
+``python -m benchmarks pretrained {scores,report}``. A seed chooses the training rows, and the 40% of the classes
 that are unknown: they are left out of training, and their test rows are the ones to find.
 """
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,12 +14,12 @@ from sklearn.covariance import EmpiricalCovariance, LedoitWolf
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import StandardScaler, normalize
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gpytorch_baker.estimators import DKLBNClassifier
 
-from . import command, data, embeddings
+from . import command, embeddings
 from .report import table
 from .store import Cell, Result, Store
 
@@ -109,7 +108,6 @@ def distances(task: Task, seed: int) -> Result:
 
 METHODS: dict[str, Callable[[Task, int], Result]] = {
     "closed form": lambda task, seed: {"DKL-BN": ours(task, seed, extractor=nn.Identity())[1]},
-    "table": lambda task, seed: {"DKL-BN, as a table": ours(task, seed)[1]},
     "trained head": lambda task, seed: {
         "Trained head": ours(task, seed, extractor=nn.Identity(), kernel=RBFKernel())[1]
     },
@@ -125,52 +123,6 @@ def score(name: str, shots: int, seed: int, method: str) -> Result:
 def cell(name: str, shots: int, seed: int, method: str) -> Cell:
     settings = {"name": name, "shots": shots, "seed": seed, "method": method}
     return Cell("pretrained", f"{name}/{shots}/{method}/{seed}", score, settings)
-
-
-def least_seconds(*works: Callable[[], Any]) -> list[float]:
-    """The least of three turns of each."""
-    seconds = np.zeros((3, len(works)))
-    for turn, index in np.ndindex(seconds.shape):
-        start = time.perf_counter()
-        works[index]()
-        seconds[turn, index] = time.perf_counter() - start
-    return seconds.min(0).tolist()
-
-
-@torch.no_grad()
-def passes(name: str) -> Result:
-    """The time of ``predict_proba`` on 256 rows, after 900 labels, in plain passes of the encoder."""
-    network, rows = embeddings.encoder(name), torch.arange(1156)
-    if name == "minilm":
-        texts, y = embeddings.texts("20newsgroups", "train")
-        rows = 9 * rows
-        inputs: dict[str, Tensor] = dict(embeddings.tokens([texts[row] for row in rows]))
-    else:
-        images, y = data.images("CIFAR10")[:2]
-        inputs = {"x" if name == "resnet18" else "pixel_values": embeddings.pixels(images[rows])}
-
-    def part(start: int, stop: int) -> dict[str, Tensor]:
-        return {key: value[start:stop] for key, value in inputs.items()}
-
-    model = DKLBNClassifier(network, random_state=0).fit(part(256, 1156), y[rows][256:])
-    plain, drawn = least_seconds(
-        lambda: [network(**part(start, start + 64)) for start in range(0, 256, 64)],
-        lambda: model.predict_proba(part(0, 256)),
-    )
-    return {"passes": drawn / plain}
-
-
-def many_classes(width: int) -> Result:
-    """Seconds to predict 1,000 rows of a table with 30 Normal classes, after 900 labels."""
-    generator, y = np.random.default_rng(0), np.arange(1900) % 30
-    x = generator.normal(size=(30, width))[y] * (20 / width) ** 0.5 + generator.normal(size=(1900, width))
-    model = DKLBNClassifier(random_state=0).fit(x[:900], y[:900])
-    return {"seconds": least_seconds(lambda: model.predict_proba(x[900:]))[0], "route": model.route_}
-
-
-SPEED = [Cell("pretrained_speed", name, passes, {"name": name}) for name in embeddings.ENCODERS] + [
-    Cell("pretrained_speed", f"30 classes, {width} columns", many_classes, {"width": width}) for width in (384, 20)
-]
 
 
 def report(store: Store) -> str:
@@ -195,9 +147,9 @@ def report(store: Store) -> str:
         table([title, *SETS, "Mean"], [[row, *entries(runs)] for (own, row), runs in values.items() if own == key])
         for key, title in titles.items()
     ]
-    return "\n\n".join([*tables, *(f"{each.name}: {store.results([each])}" for each in SPEED)])
+    return "\n\n".join(tables)
 
 
 if __name__ == "__main__":
     cells = [cell(n, k, seed, m) for m in METHODS for n in SETS for k in SHOTS for seed in range(NUM_SEEDS)]
-    command.main(__doc__, {"scores": cells, "speed": SPEED}, report)
+    command.main(__doc__, {"scores": cells}, report)

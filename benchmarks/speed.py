@@ -9,7 +9,6 @@ import functools
 import multiprocessing
 import re
 import statistics
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import gpytorch
-import numpy as np
 import torch
 from gpytorch.kernels import MaternKernel, RFFKernel, ScaleKernel
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
@@ -28,7 +26,6 @@ from gpytorch_baker import Prediction, freeze, initialize_from_data
 from gpytorch_baker.kernels import BaKerKernel, WarpedBaKerKernel
 from gpytorch_baker.mlls import (
     BlockMarginalLogLikelihood,
-    MonteCarloObjective,
     NetworkELBO,
     StreamingMarginalLogLikelihood,
 )
@@ -37,7 +34,8 @@ from gpytorch_baker.nn import BaKerNet, BatchNormExtractor, collect_statistics
 
 from . import command, data
 from .gps import SVGP, ExactGP
-from .store import Cell
+from .report import table
+from .store import Cell, Store
 from .training import ascend
 
 DIMS, PAIRS = 8, 256
@@ -100,19 +98,15 @@ def step(objective: Callable[[], Tensor], module: nn.Module, lr: float = 1e-4) -
     return functools.partial(next, ascend(objective, module.parameters(), lr))
 
 
-def stock_step(device: str, n: int, name: str, num_draws: int | None = None, low_memory: bool = False) -> Work:
+def stock_step(device: str, n: int, name: str) -> Work:
     x, y = rows(n, device)
     model = ExactGP(x, y, kernel(name)).to(device)
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    several = MonteCarloObjective(mll, num_draws or 1, low_memory=low_memory)
-    return step((lambda: several(x, y)) if num_draws else (lambda: mll(model(x), y)), model)
+    return step(lambda: mll(model(x), y), model)
 
 
-def streaming_step(device: str, n: int, folder: str | None = None) -> Work:
-    source: Any = (
-        rows(n, device) if folder is None else [np.load(f"{folder}/{name}.npy", mmap_mode="r") for name in "xy"]
-    )
-    model = LowRankGP(*source, GaussianLikelihood(), kernel("baker")).to(device)
+def streaming_step(device: str, n: int) -> Work:
+    model = LowRankGP(*rows(n, device), GaussianLikelihood(), kernel("baker")).to(device)
     return step(StreamingMarginalLogLikelihood(model.likelihood, model), model)
 
 
@@ -131,23 +125,6 @@ def streaming(device: str) -> dict[str, Any]:
         "ours": added_megabytes(device, streaming_step, n),
     }
     return {"seconds": seconds, "megabytes": memory}
-
-
-def scaling(device: str) -> dict[str, Any]:
-    """One turn each for the large sizes, between turns of the small one."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name, part in zip("xy", rows(10_000_000, "cpu"), strict=True):
-            np.save(f"{folder}/{name}.npy", part.numpy())
-        sizes = {"1e5": (100_000, None), "1e6": (1_000_000, None), "1e7": (10_000_000, folder)}
-        small, turns, seconds = streaming_step(device, 100_000), [], {}
-        for name in ("1e6", "1e7"):
-            turns.append(race(device, 2, small=small)["small"])
-            work, start = streaming_step(device, *sizes[name]), time.perf_counter()
-            work()
-            race(device, 1, wait=lambda: None)
-            seconds[name] = time.perf_counter() - start
-        memory = {name: added_megabytes(device, streaming_step, *size) for name, size in sizes.items()}
-    return {"seconds": {"1e5": statistics.mean(turns), **seconds}, "megabytes": memory}
 
 
 def drop_in(device: str) -> dict[str, Any]:
@@ -219,26 +196,6 @@ def network(device: str) -> dict[str, Any]:
     return race(device, 50, dskn=contestant("point"), baker=contestant("full"))
 
 
-def frozen_prediction(device: str, num_draws: int) -> Work:
-    x, y = rows(20_000, device)
-    frozen = freeze(
-        LowRankGP(x[:2000], y[:2000], GaussianLikelihood(), kernel("baker")).to(device), num_draws=num_draws
-    )
-    return lambda: frozen.predict(x[:4096]).variance
-
-
-def draws(device: str) -> dict[str, Any]:
-    counts = (1, 4, 16, 64)
-    return {
-        "training, seconds": race(device, 3, **{str(k): stock_step(device, 2000, "baker", k) for k in counts}),
-        "training, megabytes": {str(k): added_megabytes(device, stock_step, 2000, "baker", k) for k in (1, 64)},
-        "low_memory, seconds": race(device, 3, **{str(k): stock_step(device, 2000, "baker", k, True) for k in counts}),
-        "low_memory, megabytes": {str(k): added_megabytes(device, stock_step, 2000, "baker", k, True) for k in (1, 64)},
-        "prediction, seconds": race(device, 3, **{str(k): frozen_prediction(device, k) for k in counts}),
-        "prediction, megabytes": {str(k): added_megabytes(device, frozen_prediction, k) for k in (1, 64)},
-    }
-
-
 def update(device: str) -> dict[str, Any]:
     """One more row for a warped dense GP on 2,000, under 8 draws in float64, beside freezing it with all rows."""
     x, y = (part.double() for part in rows(2001, device))
@@ -303,27 +260,48 @@ def blocks(device: str) -> dict[str, Any]:
     )
 
 
-ROWS = {
-    row.__name__: row
-    for row in (
-        blocks,
-        streaming,
-        drop_in,
-        prediction,
-        batch_norm,
-        network,
-        draws,
-        stratified,
-        update,
-        scaling,
-    )
+ROWS = {row.__name__: row for row in (blocks, streaming, drop_in, prediction, batch_norm, network, stratified, update)}
+# What is compared, then its row, the way to its figures there, and the names of ours and of the baseline.
+COMPARISONS = {
+    "A `FieldGP` step on blocks, over a stationary Matern GP's": ("blocks", "default", "matern"),
+    "A `LowRankGP` step on 100,000 rows, over `ExactGP` with `RFFKernel`": ("streaming", "seconds", "ours", "stock"),
+    "Its added memory": ("streaming", "megabytes", "ours", "stock"),
+    "An `ExactGP` step with `BaKerKernel` on 20,000 rows, over `RFFKernel`": (
+        "drop_in",
+        "exact, n = 20000",
+        "baker",
+        "rff",
+    ),
+    "The same in an SVGP": ("drop_in", "SVGP, batch 1024", "baker", "rff"),
+    "A frozen draw's prediction after 100,000 rows, over `RFFKernel`'s": ("prediction", "ours", "stock"),
+    "16 batch-norm draws for 512 images, over a loop that refits them": ("batch_norm", "512 images", "ours", "loop"),
+    "A step of a `BaKerNet`, over the same network with fixed frequencies": ("network", "baker", "dskn"),
+    "The error of 16 stratified draws, over 32 independent ones": (
+        "stratified",
+        "error",
+        "16 stratified",
+        "32 independent",
+    ),
+    "`frozen.update` by one row after 2,000, over a new `freeze`": ("update", "seconds", "update", "freeze"),
 }
+
+
+def cell(name: str, device: str) -> Cell:
+    return Cell(f"speed_{device}", name, ROWS[name], {"device": device})
+
+
+def report(store: Store, device: str = "cpu") -> str:
+    lines = []
+    for work, (name, *path, ours, baseline) in COMPARISONS.items():
+        for result in store.results([cell(name, device)]):
+            figures = functools.reduce(dict.get, path, result)
+            lines.append([work, f"{figures[ours] / figures[baseline]:.2g}"])
+    return table(["Time, unless it says otherwise", "Ratio"], lines)
+
 
 if __name__ == "__main__":
     parser = command.parser_for(__doc__, ROWS)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    parts = {
-        name: [Cell(f"speed_{options.device}", name, row, {"device": options.device})] for name, row in ROWS.items()
-    }
-    command.execute(options, parts, timings=parts)
+    parts = {name: [cell(name, options.device)] for name in ROWS}
+    command.execute(options, parts, lambda store: report(store, options.device), timings=parts)

@@ -10,7 +10,8 @@ Name           Kernel                                      Frequencies        On
 =============  ==========================================  =================  ==================
 
 Given its scale a frequency is Normal, so the KL has one closed form for all spectra, and the pathwise gradient has a
-finite variance. (That of a Cauchy frequency has no mean.)
+finite variance. (That of a Cauchy frequency has no mean.) The copula couples the Normal parts. The paper's Table 2
+leaves the Cauchy kernel unnormalized.
 """
 
 from collections.abc import Callable, Sequence

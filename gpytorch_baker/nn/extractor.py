@@ -36,7 +36,8 @@ class BatchNormExtractor(RandomModule):
     row's features do not depend on the other rows.
 
     A batch-norm layer that you put in eval mode while the network trains, before or after wrapping it, is frozen: it
-    keeps its running statistics in every draw, and stays in eval mode until you call its own ``train()``.
+    keeps its running statistics in every draw, and stays in eval mode until you call its own ``train()``. If the
+    whole network is in eval mode, only the layers whose weight has no gradient are frozen.
 
     :param network: Any module with batch-norm layers that maps ``n x ...`` to ``n x num_features``.
     :param num_features: The width of its output.
@@ -152,7 +153,8 @@ class BatchNormExtractor(RandomModule):
         :param num_features: The width of the head's output. That of the backbone's is found by itself.
         :param trainable: Fine-tune the backbone; :func:`~gpytorch_baker.nn.parameter_groups` gives it a lower rate.
             If False, it is put in eval mode and its gradients are switched off. It is not copied.
-        :param pooling: ``"auto"`` takes the embedding of a timm or Hugging Face model that has one, and otherwise the
+        :param pooling: Of a tuple the first part is pooled, and of a list the last. ``"auto"`` takes the embedding of a
+            timm or Hugging Face model, unless that comes from a linear pooler, as BERT's does; and otherwise the
             ``"mean"``: over the tokens that a mask keeps, or over the pixels. The network's layers tell which
             dimension has the channels.
             ``"cls"`` and ``"last"`` take the first and the last token. A function maps the output to ``n x d``.

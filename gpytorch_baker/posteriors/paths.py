@@ -2,6 +2,7 @@ r"""Sample paths of a posterior, by Matheron's rule (Wilson et al., 2020).
 
 .. math:: f(x) = \mu(x) + g(x) + k(x, X) (K + \Sigma)^{-1} (y - \mu(X) - g(X) - \epsilon), \qquad g = \Phi w
 
+The prior :math:`g` has 1,024 random features, and the correction for the data is exact.
 Values here are ``... x nT x S``, for ``S`` paths.
 """
 
