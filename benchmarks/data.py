@@ -68,7 +68,7 @@ def table(relative: str) -> tuple[Tensor, Tensor]:
 
 def frame(name: str) -> pd.DataFrame:
     """One of the tables in ``frames``, as ``read_csv`` gives it, with a column ``time`` parsed."""
-    path = locate(f"frames/{name}.csv" + (".gz" if name in ("bikes", "diamonds") else ""))
+    path = locate(f"frames/{name}.csv.gz")
     return pd.read_csv(path, parse_dates=["time"] if name == "bikes" else None)
 
 

@@ -131,7 +131,8 @@ def gpboost(x: np.ndarray, y: np.ndarray, validation: Any, seed: int) -> Predict
         return np.column_stack([np.ones(len(rows)), rows]) if is_map else None
 
     if is_wide:
-        sample = GPModel(gp_coords=x[:2000], **options).fit(y=y[:2000])
+        rows = np.union1d(np.arange(2000), [x.argmin(0), x.argmax(0)])  # it refuses a constant column
+        sample = GPModel(gp_coords=x[rows], **options).fit(y=y[rows])
         given = {"y": y, "cov_pars": sample.get_cov_pars(format_pandas=False)}
     else:
         model.fit(y=y, X=trend(x))

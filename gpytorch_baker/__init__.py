@@ -27,7 +27,7 @@ from .initialization import initialize_from_data
 from .prediction import Frozen, NoveltyScore, Prediction, freeze, predict
 from .training import fit
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Frozen",

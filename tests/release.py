@@ -18,9 +18,11 @@ from gpytorch import likelihoods
 from sklearn.base import is_regressor
 
 import gpytorch_baker
-from gpytorch_baker import NoveltyScore, estimators, freeze, predict
-from gpytorch_baker.kernels import BaKerKernel
+from gpytorch_baker import NoveltyScore, estimators, fit, freeze, predict
+from gpytorch_baker.kernels import BaKerKernel, ClassifierKernel
+from gpytorch_baker.likelihoods import GaussianSites
 from gpytorch_baker.mlls import MonteCarloObjective
+from gpytorch_baker.models import FieldGP, NearestNeighborGP, StructuralGP
 from gpytorch_baker.nn import BatchNormExtractor
 
 from .cases import CASES
@@ -88,6 +90,31 @@ def models():
             "objective": training_value(case),
         }
         yield name, record
+
+
+def ready_made(name):
+    """A model for ``fit``, before it. The second column has three levels."""
+    t = torch.arange(24.0, dtype=torch.float64)
+    x, y = torch.stack([t.sin(), t % 3], 1), (t % 4 == 0) + (t * t).cos()
+    sites = GaussianSites(likelihoods.BernoulliLikelihood(), (y > 0).double())
+    return {
+        "field": lambda: FieldGP(x, y),
+        "field, groups": lambda: FieldGP(x, y, groups=[1]),
+        "field, outputs": lambda: FieldGP(x, y, outputs=1),
+        "structural": lambda: StructuralGP(t, y, periods=[4], num_draws=2),
+        "sites": lambda: NearestNeighborGP(x, sites.targets, sites, ClassifierKernel(x), max_exact_rows=3000).double(),
+    }[name]()
+
+
+def own_mixture(model):
+    prediction = predict(model, model.train_inputs[0][:4], num_draws=2)
+    return [prediction.draw_means, prediction.draw_variances, prediction.observed_mean]
+
+
+def fitted_models():
+    for name in ("field", "field, groups", "field, outputs", "structural", "sites"):
+        model = fit(ready_made(name), max_steps=3)
+        yield name, (pickle.dumps(model), saved(model.state_dict()), own_mixture(model))
 
 
 def several_draws():
@@ -203,12 +230,16 @@ def summary(prediction, is_regression):
 
 
 def served_estimators():
-    """Further rows, each named likelihood, a frame, seasons, and more rows than neighbours."""
+    """Further rows, each named likelihood, frames, seasons, more rows than neighbours, and each kind of structure."""
     rng, regressor, classifier = np.random.default_rng(0), estimators.BaKerGPRegressor, estimators.BaKerGPClassifier
     x, wide, t = rng.normal(size=(40, 2)), rng.normal(size=(300, 6)), np.arange(100.0)[:, None]
     y, labels, season = np.sin(x[:, 0]), np.arange(40) % 3, np.sin(t[:, 0]) + t[:, 0] / 50 + 0.1 * wide[:100, 0]
     frame = pd.DataFrame({"a": np.where(labels, x[:, 0], np.nan), "b": np.array(list("uvw"))[labels]})
     frame["day"] = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d")
+    visits = pd.DataFrame({"subject": np.repeat(list("abcdefgh"), 5), "week": np.arange(40.0) % 5})
+    panel = visits.assign(week=np.tile(frame["day"][:35:7], 8))
+    globe = pd.DataFrame({"lon": 90 * x[:, 0], "lat": 20 * x[:, 1]})
+    sequences = rng.normal(size=(40, 2, 6))
     for name, (estimator, inputs, targets) in {
         "further rows": (regressor(), x, y),
         "further rows, neighbors": (regressor(route="neighbors"), x, y),
@@ -221,11 +252,19 @@ def served_estimators():
         "seasons, neighbors": (regressor(route="neighbors"), t, season),
         "equal inputs, neighbors": (regressor(route="neighbors"), t % 3, season),
         "six columns, neighbors": (regressor(route="neighbors"), wide, np.sin(wide).sum(1)),
+        "skewed noise": (regressor(), wide[:, :2], np.exp(wide[:, 2])),
+        "logarithms": (regressor(), t, np.exp(season)),
+        "groups": (regressor(), visits, y + np.arange(40) // 5),
+        "panel": (regressor(), panel, y + np.arange(40) // 5),
+        "missing targets": (regressor(), x, np.c_[y, np.where(labels, y, np.nan)]),
+        "sphere": (regressor(coordinates=("lon", "lat")), globe, y),
+        "sequences": (estimators.DKLBNClassifier(num_inducing=4), list(sequences), labels),
+        "several labels": (estimators.DKLBNClassifier(torch.nn.Identity()), x, x > 0),
     }.items():
         estimator.set_params(max_steps=5, num_draws=2, random_state=0).fit(inputs, targets)
         if name.startswith("further"):
             estimator.partial_fit(inputs[:5] + 0.5, targets[:5])
-        yield name, served(estimator, inputs[:4] if inputs is frame else inputs[:4] + 0.25)
+        yield name, served(estimator, inputs[:4] + 0.25 if isinstance(inputs, np.ndarray) else inputs[:4])
 
 
 def earlier_mixtures():
@@ -244,6 +283,7 @@ if __name__ == "__main__":
     folder.mkdir()
     records = {
         "models": dict(models()),
+        "fitted models": dict(fitted_models()),
         "several draws": several_draws(),
         "novelty": novelty(),
         "estimators": dict(fitted_estimators()),

@@ -1,4 +1,4 @@
-"""A second round on the eleven figures of BaKer-Net: changes to that network alone, and the default DKL-BN."""
+"""The eleven figures of BaKer-Net, with that network tuned for each set, and with the default DKL-BN."""
 
 from typing import Any
 

@@ -38,8 +38,9 @@ class BaKerGP(MixtureGP):
 
     .. math:: p(f \mid D) = \frac{1}{K} \sum_k p(f \mid D, \omega_k), \qquad \omega_k \sim q
 
-    Fit it with ``fit_gpytorch_mll``. Acquisition functions average over the draws, which stay fixed until the model is
-    trained again or given to :func:`~gpytorch_baker.redraw`. The other arguments are those of ``SingleTaskGP``.
+    Fit it with ``fit_gpytorch_mll``, which for the default kernel takes 30 steps of Adam at 0.25. Acquisition functions
+    average over the draws, which stay fixed until the model is trained again or given to
+    :func:`~gpytorch_baker.redraw`. The other arguments are those of ``SingleTaskGP``.
 
     :param likelihood: Default: BoTorch's. With the default kernel its prior on the noise is wider, down to 1e-6.
     :param covar_module: Default: a :class:`~gpytorch_baker.kernels.WarpedBaKerKernel` around a Matern-5/2 kernel with
@@ -48,7 +49,7 @@ class BaKerGP(MixtureGP):
         :func:`~gpytorch_baker.initialize_from_data` has seen it, it is started from the transformed data.
     :param num_draws: :math:`K`, unless a random module in the model stores fewer draws.
     :param heteroskedastic: Learn a noise that differs from place to place, with a
-        :class:`~gpytorch_baker.likelihoods.HeteroskedasticLikelihood`.
+        :class:`~gpytorch_baker.likelihoods.HeteroskedasticLikelihood`. It excludes ``likelihood`` and ``train_Yvar``.
     :param amplitude: Wrap the kernel in a :class:`~gpytorch_baker.kernels.ModulatedBaKerKernel`, so that its variance
         differs from place to place.
 

@@ -13,7 +13,7 @@ from gpytorch_baker import freeze, predict
 
 from .. import release
 from ..cases import CASES
-from ..helpers import our_warnings, require_python_for, train
+from ..helpers import documented_programs, our_warnings, require_python_for, train
 from ..release import MODELS, STORED, X, in_float64, mixture
 
 FOLDERS = sorted(path.parent for path in STORED.glob("*/records.pkl.xz"))
@@ -23,12 +23,14 @@ SERVED = {
     for path in sorted(STORED.glob("*/served.pkl.xz"))
     for name, record in pickle.loads(lzma.decompress(path.read_bytes())).items()
 }
+TODAYS = documented_programs().values()  # the test of the manual runs these
+PROGRAMS = [path for path in sorted(STORED.glob("*/programs/*.txt")) if path.read_text(encoding="utf-8") not in TODAYS]
 each_release = pytest.mark.parametrize("records", RECORDS.values(), ids=RECORDS)
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 
 def each(kind):
-    found = [(version, *pair) for version, records in RECORDS.items() for pair in records[kind].items()]
+    found = [(version, *pair) for version, records in RECORDS.items() for pair in records.get(kind, {}).items()]
     return pytest.mark.parametrize(("name", "record"), [pytest.param(n, r, id=f"{v}, {n}") for v, n, r in found])
 
 
@@ -65,6 +67,15 @@ def test_a_frozen_model_and_its_prediction_are_as_they_were(name, record):
     other.load_state_dict(loaded(record["frozen state"]))
     for prediction in (pickle.loads(record["frozen"]).predict(X), other.predict(X), pickle.loads(record["prediction"])):
         assert_same(mixture(prediction, case.y[:4]), record["mixture"])
+
+
+@each("fitted models")
+def test_a_model_that_fit_has_trained(name, record):
+    pickled, state, expected = record
+    model = release.ready_made(name)
+    model.load_state_dict(loaded(state))
+    for each_copy in (model, pickle.loads(pickled)):
+        assert_same(release.own_mixture(each_copy), expected)
 
 
 @each("earlier mixtures")
@@ -122,7 +133,7 @@ def test_a_botorch_model(name, record):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(STORED.glob("*/programs/*.txt")), ids=lambda p: f"{p.parts[-3]}, {p.stem}")
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda p: f"{p.parts[-3]}, {p.stem}")
 def test_the_code_of_its_manual_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     require_python_for(code := path.read_text(encoding="utf-8"))

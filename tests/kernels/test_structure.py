@@ -27,7 +27,7 @@ from gpytorch_baker.kernels import (
     SphereKernel,
 )
 from gpytorch_baker.kernels.random_features import RandomFeatures
-from gpytorch_baker.kernels.terms import covariance_of_terms, terms_of
+from gpytorch_baker.kernels.terms import TILE_ROWS, covariance_of_terms, terms_of, tiled_covariance
 from gpytorch_baker.models import NearestNeighborGP
 
 from ..helpers import Exact, assert_mean_near, perturb
@@ -115,6 +115,15 @@ def test_an_output_kernel_times_another_is_their_kronecker_product():
     assert_close(covariance_of_terms(terms_of(inputs * outputs, x)), expected)
     with pytest.raises(ValueError, match="numbered from 0 to 2"):
         outputs(x + 1).to_dense()
+
+
+@pytest.mark.parametrize("count", [TILE_ROWS, TILE_ROWS + 1, 2 * TILE_ROWS + 30])
+def test_a_covariance_that_is_built_in_tiles_is_the_kernels(count):
+    x = torch.stack([torch.rand(count), torch.arange(count) % 7], 1).double()
+    kernel = (grouped_kernel() + RandomWalkKernel(active_dims=[0])).double()
+    terms = terms_of(kernel, x)
+    assert all(term.is_pairwise for term in terms)  # or there would be no tiles
+    assert_close(tiled_covariance(terms), kernel(x).to_dense())
 
 
 def test_the_neighbours_of_a_row_include_its_group():

@@ -52,7 +52,7 @@ def table3(page: Page, sets: tuple[str, ...]) -> str:
 
 
 def eleven_figures(page: Page) -> str:
-    """Bold reaches the published figure at its three digits. A second round, where there is one, is what counts."""
+    """Bold reaches the published figure at its three digits. The tuned network counts, where there is one."""
 
     def mean(experiment: str, key: str, **settings: Any) -> float | None:
         results = page.results(experiment, **settings)
@@ -81,7 +81,7 @@ def eleven_figures(page: Page) -> str:
             "" if v is None else f"**{v:.3f}**" if bold else f"{v:.3f}" for v, bold in zip(values, reached, strict=True)
         )
         rows.append([name, "MSE" if sign < 0 else "Accuracy", f"{goal:.3f}", *entries])
-    header = ["Set", "Score", "Published", "BaKer-Net", "BaKer-Net, second round", "Default estimator"]
+    header = ["Set", "Score", "Published", "BaKer-Net", "BaKer-Net, tuned", "Default estimator"]
     count = f"BaKer-Net reaches {network} of the {len(goals)} figures, and a default estimator {default}."
     return f"{table(header, rows)}\n\n{count}"
 
