@@ -33,7 +33,8 @@ _MONTH_NUMBER, _TIME = r"(0?[1-9]|1[0-2])", r"\d\d?:\d\d.*"
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?")
 LIKE_A_DATE = re.compile(
     rf"([a-z]+,? )?(\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}[-/]{_MONTH_NUMBER}"
-    rf"|{_MONTH_NUMBER}[-/]\d{{4}}|\d{{4}}[- ]?(q[1-4]|w\d\d)|(\d\d?[-. ]+)?{_MONTH}[- ]+(\d\d?,? )?\d\d?(\d\d)?)"
+    rf"|{_MONTH_NUMBER}[-/]\d{{4}}|\d{{4}}[- ]?(q[1-4]|[mw]\d\d?|{_MONTH}([- ]\d\d?)?)"
+    rf"|(\d\d?[-. ]+)?{_MONTH}[- ]+(\d\d?,? )?\d\d?(\d\d)?)"
     rf"([ T,]+{_TIME})?|{_TIME}",
     re.IGNORECASE,
 )

@@ -25,10 +25,10 @@ def pad_sequences(sequences: Sequence[Any]) -> Tensor:
     rows = [each if isinstance(each, Tensor) else torch.tensor(each) for each in sequences]
     for place, row in enumerate(rows):
         if row.dim() != 2 or not row.numel() or len(row) != len(rows[0]):
+            found = f"{tuple(rows[0].shape)}" + (f" and number {place} is {tuple(row.shape)}" if place else "")
             raise ValueError(
-                f"Each sequence must be channels x steps, with the same channels and at least one step, but number "
-                f"{place} is {tuple(row.shape)} and the first {tuple(rows[0].shape)}. Transpose steps x channels, and "
-                "give one channel as sequence[None]."
+                "Each sequence must be channels x steps, with the same channels and at least one step, but the first "
+                f"is {found}. Transpose steps x channels, and give one channel as sequence[None]."
             )
     masked = [torch.cat([row.float(), torch.ones_like(row[:1]).float()]).mT for row in rows]
     return check_tensor("A sequence", nn.utils.rnn.pad_sequence(masked, batch_first=True).mT.contiguous())

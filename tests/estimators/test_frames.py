@@ -226,6 +226,7 @@ def test_the_users_kernel_gets_one_feature_for_each_column(kind):
         (["01/02/2024", "03/02/2024"], ValueError, "looks like dates.*pd.to_datetime"),
         (["5 Jan 2024", "6 Feb 2024"], ValueError, "looks like dates"),
         (["2024-01-02T10:00+01:00", "2024-01-03T10:00Z"], ValueError, "looks like dates"),
+        (["1991 Jul", "1991-Aug-03", "1991M09"], ValueError, "looks like dates"),
         (["1,5", "2,25"], ValueError, "looks like numbers.*decimal="),
         (["$1,200.50", "$30"], ValueError, "looks like numbers"),
         ([*map(str, range(19)), "?"], ValueError, r"looks like numbers.*'\?'.*na_values="),
