@@ -33,8 +33,9 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
-def _no_earlier_draws():
-    """An earlier test may have stopped before its optimizer's step. This test's steps must not end that draw."""
+def _fresh_clock():
+    """Until they are collected, the clock knows an earlier test's draws and optimizers, and touches their tensors."""
+    clock._optimizers.clear()
     for module in clock.in_use():
         clock.forget(module)
 

@@ -97,8 +97,13 @@ class NeighborPosterior(Posterior):
         return prior if split is None else split(prior)
 
     def _prior_of_all(self) -> RowPrior:
-        first, *rest = map(self._prior, self._cached(self._known).x.split(CHUNK_ROWS))
-        return first.map(lambda *parts: torch.cat(parts, -2), *rest)
+        """Each chunk is copied into place. Keeping all for ``torch.cat`` fragments the heap, to twice the peak."""
+        x = self._cached(self._known).x
+        whole = self._prior(x[:1]).map(lambda part: part.new_empty(*part.shape[:-2], len(x), part.size(-1)))
+        for start in range(0, len(x), CHUNK_ROWS):
+            rows = slice(start, start + CHUNK_ROWS)
+            whole.map(lambda into, part, rows=rows: into[..., rows, :].copy_(part), self._prior(x[rows]))
+        return whole
 
     def _local_parts(self, own: RowPrior, index: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         """Of the points of ``own``, given the neighbours ``index`` and with the global weights at zero, in chunks.
