@@ -54,10 +54,11 @@ class FrozenEstimator(nn.Module):
 
     def attach(self, novelty: NoveltyScore | None, backbone: nn.Module | None) -> None:
         self.register_module("novelty", novelty)
-        self.register_module("backbone", backbone and backbone.requires_grad_(False).eval())
+        self.register_module("backbone", backbone and backbone.eval())
         if novelty is not None and (novelty.uses_draws or novelty.uses_logits) and self.predictor.draws.count:
             has_all = self.frozen.num_draws == (stored_draws(novelty.model) or 1)
             self.all_draws = None if has_all else freeze(replicate(novelty.model).to(next(self.frozen.parameters())))
+        self.requires_grad_(False)
 
     def forward(self, x: Any, exposure: Tensor | None = None) -> Any:
         """:param exposure: For counts, one for each row. Default: 1."""

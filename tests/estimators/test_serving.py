@@ -154,8 +154,8 @@ def test_the_novelty_score_goes_into_the_graph(name):
     graph = torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
     in_onnx = pytest.importorskip("onnxruntime").InferenceSession(graph).run(None, {"x": numbers.numpy()})
     for probs, scores in (frozen(numbers), program.module()(numbers), in_onnx):
-        assert_allclose(torch.as_tensor(probs).detach(), estimator.predict_proba(x), atol=1e-4)
-        assert_allclose(torch.as_tensor(scores).detach(), estimator.novelty_score(x), atol=1e-4)
+        assert_allclose(np.asarray(probs), estimator.predict_proba(x), atol=1e-4)
+        assert_allclose(np.asarray(scores), estimator.novelty_score(x), atol=1e-4)  # fails if it holds a graph
     assert (estimator.is_novel(x, 0.5) == (in_onnx[1] > estimator.novelty_threshold(0.5))).all()
 
 
