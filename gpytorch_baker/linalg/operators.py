@@ -28,8 +28,8 @@ class FeatureOperator(LinearOperator):
     r"""The matrix :math:`\Phi_1 \Phi_2^T`, or :math:`\Phi \Phi^T` if only one factor is given.
 
     It stays in this form when scaled or added to another of its kind, and becomes a :class:`WoodburyOperator` when
-    noise is added. It is no ``RootLinearOperator``, because a dense matrix plus one of those runs a Cholesky
-    factorization and an SVD, which are slow and can fail.
+    noise is added. It is no ``RootLinearOperator``, because before linear_operator 0.6.2 a dense matrix plus one of
+    those runs a Cholesky factorization and an SVD, which are slow and can fail.
 
     :param left: ``... x n x F``
     :param right: ``... x m x F``

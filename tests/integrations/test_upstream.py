@@ -17,7 +17,7 @@ from gpytorch_baker.kernels import BaKerKernel
 from upstream.__main__ import SERIES, git_apply, main
 
 UPSTREAM = Path(__file__).parents[2] / "upstream"
-RELEASES = {"gpytorch": "1.15.2", "linear_operator": "0.6.1"}
+RELEASES = {"gpytorch": "1.15.2", "linear_operator": "0.6.2"}
 PATCHES = {"gpytorch": SERIES, "linear_operator": sorted(UPSTREAM.glob("linear_operator/*.patch"))}
 *GPYTORCH_FIXES, KL_PATCH, KERNEL_PATCH = SERIES
 FIXES = {patch: "gpytorch" for patch in GPYTORCH_FIXES} | dict.fromkeys(PATCHES["linear_operator"], "linear_operator")
