@@ -20,6 +20,7 @@ from .blocks import RandomBlocks
 from .training_rows import Blocks, TrainingRows
 
 BLOCKS, CLASS_BLOCKS = (64, 640), (128, 512)  # the rows in a block, and in all blocks of a step
+CROSSED_BLOCKS = (160, 640)  # one grouping's variance shows only in pairs of rows whose other groups are known too
 MAX_ONE_BLOCK = 400  # of up to this many rows, the exact likelihood is quicker, since it takes fewer steps
 
 
@@ -45,9 +46,9 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
     With :class:`~gpytorch_baker.likelihoods.GaussianSites` it is the scalar evidence of expectation propagation, and
     each call for a gradient in training mode improves the sites of its rows.
 
-    :param block_size: Default: all rows if they are at most 400, and else 64, or for classes 128. A kernel with only
-        finitely many features has no near rows, and takes 400 random ones.
-    :param num_blocks: For each call. Default: up to 10, or for classes 4, which together hold no more than all rows.
+    :param block_size: Default: all rows if they are at most 400, and else 64; 128 for classes, and 160 for several
+        groupings. A kernel with only finitely many features has no near rows, and takes 400 random ones.
+    :param num_blocks: For each call. Default: up to 10, or 4 of the larger ones, but never more than all rows.
     :param variance_power: Weigh each row's gradient by this power of its predictive variance (the beta-NLL of Seitzer
         et al., 2022). Where that variance is learned, the rows that are predicted best would outweigh the others, whose
         mean would suffer. It leaves the value as it is, and does not apply to one block or to sites.
@@ -84,7 +85,10 @@ class BlockMarginalLogLikelihood(ExactMarginalLogLikelihood):
         self.penalty = Penalty(self.model, rows.batch_shape)
         is_local = rows.has_local_terms()
         usual, step_rows = CLASS_BLOCKS if self.has_classes else BLOCKS
-        usual = usual if is_local and rows.size > MAX_ONE_BLOCK else MAX_ONE_BLOCK
+        if not is_local or rows.size <= MAX_ONE_BLOCK:
+            usual = MAX_ONE_BLOCK
+        elif rows.num_groupings() > 1:
+            usual, step_rows = CROSSED_BLOCKS
         size = min(self.block_size or usual, rows.size)
         count = self.num_blocks or max(min(rows.size, step_rows) // size, 1)
         self.sampler = RandomBlocks(rows.size, count, size, size // 2 if is_local else size)

@@ -98,6 +98,9 @@ class TrainingRows:
     def has_local_terms(self) -> bool:
         return not self.has_terms or any(not term.is_global for term in self._terms(self._at(slice(2)))[1])
 
+    def num_groupings(self) -> int:
+        return len(self.embed(torch.arange(2))[1])
+
     @torch.no_grad()
     def embed(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The rows in the space where the kernel is stationary, ``m x e``, and their codes in each of its groupings.

@@ -42,6 +42,19 @@ def test_crossed_groups_add_up():
     assert model.score(frame[300:], truth[300:]) > 0.98
 
 
+@pytest.mark.slow
+def test_a_weak_grouping_is_found_beside_a_strong_one():
+    """Against the exact GP with the true variances. Without the weak grouping the error is about a fifth higher."""
+    rng = np.random.default_rng(11)
+    a, b, x = rng.integers(200, size=1700), rng.integers(500, size=1700), rng.normal(size=1700)
+    y = x + rng.normal(size=200)[a] + 0.3 * rng.normal(size=500)[b] + 0.3 * rng.normal(size=1700)
+    frame = pd.DataFrame({"x": x, "a": pd.Categorical(a), "b": pd.Categorical(b)})
+    covariance = np.outer(x, x) + (a[:, None] == a) + 0.09 * (b[:, None] == b) + 0.09 * np.eye(1700)
+    best = covariance[1200:, :1200] @ np.linalg.solve(covariance[:1200, :1200], y[:1200])
+    found = BaKerGPRegressor(random_state=0).fit(frame[:1200], y[:1200]).predict(frame[1200:])
+    assert np.linalg.norm(found - y[1200:]) < 1.07 * np.linalg.norm(best - y[1200:])
+
+
 @pytest.mark.parametrize(
     ("fitted", "new", "expected"),
     [
