@@ -179,11 +179,12 @@ class StructuralGP(NearestNeighborGP):
         """Store draws from the posterior. :func:`~gpytorch_baker.fit` calls this."""
         x, jumps = self.train_inputs[0], self.covar_module.kernels[0].base_kernel
         rows, steps = self.evidence_rows(), itertools.count()
+        num_rounds = NUM_ROUNDS * (1 + (len(rows) < len(x)))  # a long series moves the variances further from the prior
 
         def run() -> _Evidence:
             evidence = _Evidence(self, rows)
             rounds = importance_rounds(evidence, evidence.prior[0], ROUND_SIZE * (1 + (len(rows) < RECENT_ROWS // 2)))
-            for points, log_weights in itertools.islice(rounds, min(NUM_ROUNDS, max_rounds or NUM_ROUNDS)):
+            for points, log_weights in itertools.islice(rounds, min(num_rounds, max_rounds or num_rounds)):
                 self.log_evidence = log_weights.logsumexp(0).item()
                 self._store(evidence, points[resample(log_weights, len(self.likelihood.variances.table))])
                 if callback is not None:
